@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.timing import compare, waiting
 from qjax import kernels
-from qjax.kernels.cpu import isa
+from qjax.kernels.cpu import isa, lookup
 from qjax.kernels.cpu.call import Call
 from qjax.kernels.cpu.ir import Variable
 
@@ -29,9 +29,13 @@ def share(case, seconds):
 @functools.cache
 def mac_rate(operands):
     """The rate of the best instruction that is exact for `"int8"`, `"low-bit"` or `"binary"`."""
-    narrowest = {"int8": 4, "low-bit": 2, "binary": 1}[operands]
-    dots = [dot for dot in isa.supported()[0].dots if np.dtype(dot.total).itemsize >= narrowest]
-    return max(map(_dot_rate, dots))
+    machine = isa.supported()[0]
+    if operands == "binary":
+        dot = lookup.shuffle_dot(machine)
+        # A byte is four signs of two pixels. Parting those adds two instructions to every six.
+        return _dot_rate(dot) * dot.depth * 2 * 6 / 8
+    narrowest = {"int8": 4, "low-bit": 2}[operands]
+    return max(_dot_rate(dot) for dot in machine.dots if np.dtype(dot.total).itemsize >= narrowest)
 
 
 @functools.cache
@@ -72,9 +76,7 @@ def _dot_rate(dot):
         return call.run(tasks, call.cores)[0]
 
     tasks = 16 * Call(machine).cores
-    macs = (
-        tasks * _STEPS * _ROWS * _COLUMNS * lanes[dot.weights] * (dot.depth if dot.is_lookup else 1)
-    )
+    macs = tasks * _STEPS * _ROWS * _COLUMNS * lanes[dot.weights]
     return macs / _best(waiting(jax.jit(spin), np.ones(8192, np.uint8)))
 
 

@@ -3,7 +3,17 @@
 from qjax.kernels import batching, lowering  # noqa: F401  They register the primitive's rules.
 from qjax.kernels.fusion import Epilogue, channel_sums, elementwise, fuse, pointwise
 from qjax.kernels.gradients import float_conv
-from qjax.kernels.lanes import count_reached, divide, multiply, multiply_q31, pack, signs, take
+from qjax.kernels.lanes import (
+    count_reached,
+    divide,
+    multiply,
+    multiply_q31,
+    pack,
+    row_max,
+    row_sum,
+    signs,
+    take,
+)
 from qjax.kernels.primitive import portable
 from qjax.kernels.sources import Constant, Conv, Pool
 from qjax.kernels.transposed import conv_by_phases
@@ -25,6 +35,8 @@ __all__ = [
     "pack",
     "pointwise",
     "portable",
+    "row_max",
+    "row_sum",
     "signs",
     "take",
 ]

@@ -42,7 +42,7 @@ def pointwise(function: Callable[..., Any], *arrays: Any) -> Any:
     """`function(*arrays)` in one pass over arrays that broadcast to the result's shape.
 
     Float32 operations are rounded one by one on every platform, eagerly and under `jit`. Called
-    within an epilogue, it becomes part of that epilogue.
+    within an epilogue, it becomes part of that epilogue, unless it uses `row_max` or `row_sum`.
     """
     return channel_sums(lambda *values: (function(*values), ()), *arrays)[0]
 
@@ -190,7 +190,7 @@ class _Splitter:
         shapes = [atom.aval.shape for atom in equation.invars]
         if equation.primitive is kernel_p:
             kernel = equation.params["kernel"]
-            if kernel.source or kernel.summed:
+            if kernel.source or kernel.summed or kernel.program.per_row:
                 return False
             tables, packs, shapes = (
                 kernel.program.tables,
@@ -198,16 +198,23 @@ class _Splitter:
                 kernel.program.lane_shapes(shapes),
             )
         elif operation in TABLE_OPERATIONS:
-            tables, packs, shapes = {0}, False, [shapes[0][:-1], shapes[1]]
+            tables, packs, shapes = {0: operation}, False, [shapes[0][:-1], shapes[1]]
         elif operation:
-            tables, packs = set(), operation == PACK
+            tables, packs = {}, operation == PACK
         else:
             return False
         # Each group of features must fill whole bytes.
         if packs and (not self.shape or self.shape[-1] % (8 * getattr(self.source, "groups", 1))):
             return False
         has_arrays = not any(isinstance(inputs[n], _Lane | _Literal) for n in tables)
-        return has_arrays and jnp.broadcast_shapes(*shapes) == self.shape
+        own = [v for n, v in enumerate(inputs) if n not in tables and not isinstance(v, _Literal)]
+        return has_arrays and (jnp.broadcast_shapes(*shapes) == self.shape or self.per_row(own))
+
+    def per_row(self, values: Sequence[Any]) -> bool:
+        """Whether these are all in the kernel, with one value for each row."""
+        if not values or not all(isinstance(value, _Lane) for value in values):
+            return False
+        return {value.number for value in values} <= Program(tuple(self.instructions), ()).per_row
 
     def inline(self, program: Program, operands: Sequence[Any]) -> list[_Lane]:
         lanes: list[_Lane] = []

@@ -1,4 +1,4 @@
-"""Elementwise operations that `jax.lax` lacks, or that XLA would not keep exact.
+"""Operations on elements and rows that `jax.lax` lacks, or that XLA would not keep exact.
 
 Each is a jitted function with a name of its own, by which a kernel recognises it in a jaxpr.
 """
@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from qjax.arrays import namespace
@@ -80,6 +81,19 @@ def high_word(a: jax.Array, b: jax.Array) -> jax.Array:
     a_high, a_low, b_high, b_low = a >> half, a & mask, b >> half, b & mask
     middle = a_high * b_low + (a_low * b_low >> half & mask)
     return a_high * b_high + (middle >> half) + ((middle & mask) + a_low * b_high >> half)
+
+
+@_lane_function
+def row_max(x: jax.Array) -> jax.Array:
+    """The largest uint32 along the last axis, which is kept."""
+    return x.max(-1, keepdims=True)
+
+
+@_lane_function
+def row_sum(x: jax.Array) -> jax.Array:
+    """The sum of uint32 values below 2**31 along the last axis, which saturates at 2**31 - 1."""
+    zero, limit = np.uint32(0), np.uint32(2**31 - 1)
+    return lax.reduce(x, zero, lambda a, b: lax.min(a + b, limit), [x.ndim - 1])[..., None]
 
 
 @_lane_function

@@ -20,6 +20,9 @@ TABLE_OPERATIONS = ("qjax_take", "qjax_count_reached")
 # Its result has an eighth of the channels, so it can only be an output.
 PACK = "qjax_pack"
 
+# These give one value for each row, that is, for each run along the last axis.
+ROW_REDUCTIONS = ("qjax_row_max", "qjax_row_sum")
+
 # Only operations with one right answer are here: a kernel could not match XLA's `exp` or `tanh`.
 OPERATIONS: dict[str, Callable[..., jax.Array]] = {
     **{
@@ -50,6 +53,11 @@ class Instruction(NamedTuple):
     dtype: np.dtype
     inputs: tuple[int, ...] = ()
     constant: Any = None
+
+    @property
+    def literal(self) -> Any:
+        """A literal's value; `None` for any other operation."""
+        return np.frombuffer(self.constant, self.dtype)[0] if self.operation == "literal" else None
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -82,14 +90,29 @@ class Program:
         return any(step.operation == PACK for step in self.instructions)
 
     def output_shapes(self, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
-        is_packed = (self.instructions[output].operation == PACK for output in self.outputs)
-        return [(*shape[:-1], shape[-1] // 8) if each else shape for each in is_packed]
+        def of_output(n: int) -> tuple[int, ...]:
+            if self.instructions[n].operation == PACK:
+                return (*shape[:-1], shape[-1] // 8)
+            return (*shape[:-1], 1) if n in self.per_row else shape
+
+        return list(map(of_output, self.outputs))
+
+    @functools.cached_property
+    def per_row(self) -> set[int]:
+        """The steps that reduce a row, and those that vary with nothing else."""
+        found: set[int] = set()
+        for n, step in enumerate(self.instructions):
+            inputs = step.inputs[step.operation in TABLE_OPERATIONS :]
+            varying = {each for each in inputs if self.instructions[each].operation != "literal"}
+            if step.operation in ROW_REDUCTIONS or (varying and varying <= found):
+                found.add(n)
+        return found
 
     @property
-    def tables(self) -> set[int]:
-        """The operands that are read as tables."""
+    def tables(self) -> dict[int, str]:
+        """The operands that are read as tables, and the operation that reads each."""
         return {
-            self.instructions[step.inputs[0]].constant
+            self.instructions[step.inputs[0]].constant: step.operation
             for step in self.instructions
             if step.operation in TABLE_OPERATIONS
         }
@@ -107,7 +130,7 @@ class Program:
             if step.operation == "operand":
                 values.append(operands[step.constant])
             elif step.operation == "literal":
-                values.append(np.frombuffer(step.constant, step.dtype)[0])
+                values.append(step.literal)
             elif step.operation == PACK:
                 values.append(lanes.pack(jnp.broadcast_to(values[step.inputs[0]], shape)))
             else:

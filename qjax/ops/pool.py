@@ -15,7 +15,7 @@ from qjax.formats import INT32, Format, format_of
 from qjax.ops.binary import PackedBits
 from qjax.ops.pool_gradients import max_surrogate, sum_surrogate
 from qjax.ops.quantize import round_float
-from qjax.ops.requantize import check_rounding, round_shift
+from qjax.ops.requantize import ROUNDER, ROUNDER_BITS, check_rounding, round_shift, saturate
 from qjax.qarray import Grid, QArray, with_gradient_of
 from qjax.window import Padding, Sizes, Window
 
@@ -254,11 +254,13 @@ def _average(
         )
 
     def finish(mean: jax.Array) -> Any:
-        return _then(epilogue, (mean + offset).astype(x.dtype))
+        # A mean never saturates, but this narrows fastest.
+        return _then(epilogue, saturate(mean + offset, format_of(x.dtype)))
 
     def in_floats(sums: jax.Array) -> Any:
         quotient = jnp.float32(sums) / counts.astype(np.float32)
-        return finish(jnp.int32(round_float(quotient, rounding)))
+        whole = round_float(quotient, rounding) + ROUNDER
+        return finish(lax.bitcast_convert_type(whole, jnp.int32) - ROUNDER_BITS)
 
     def in_integers(sums: jax.Array, high: Any = 0) -> Any:
         whole, rest = jnp.divmod(sums, counts)

@@ -23,6 +23,7 @@ SINGLE_ROUNDINGS = (
     "away",
 )
 ROUNDINGS = (*SINGLE_ROUNDINGS, "double", "double_ceil", "float32", "float64")
+_TIES_UP = ("half_ceil", "double_ceil", "double")
 
 # Adding this rounds a float32 to even, and leaves the integer plus `ROUNDER_BITS` in its bits.
 ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
@@ -101,11 +102,13 @@ def requantize(
     # Negative sums all saturate after a ReLU, so how their ties round cannot matter.
     if rounding == "double" and xp is np and np.all(zero_point <= format.min):
         rounding = "double_ceil"
-    if xp is np and np.all(shift > 32):
-        return _scale_down(
-            acc, multiplier, shift - 31, zero_point, rounding=rounding, format=format
-        )
-    return _scale_by_any(acc, multiplier, shift, zero_point, rounding=rounding, format=format)
+    options = {"rounding": rounding, "format": format}
+    if xp is not np or np.any(shift <= 32):
+        return _scale_by_any(acc, multiplier, shift, zero_point, **options)
+    offset = (1 + 2 * zero_point.astype(np.int64)) << shift - 33
+    if rounding in _TIES_UP and np.all(np.abs(offset) < 2**30):
+        return _scale_high_word(acc, multiplier, offset.astype(np.int32), shift - 32, **options)
+    return _scale_down(acc, multiplier, shift - 31, zero_point, **options)
 
 
 def check_rounding(rounding: str, choices: tuple[str, ...] = SINGLE_ROUNDINGS) -> None:
@@ -141,6 +144,24 @@ def saturate(x: jax.Array, format: Int) -> jax.Array:
     if (format.min, format.max) == (storage.min, storage.max):
         return x
     return jnp.clip(x, format.min, format.max)
+
+
+@kernels.elementwise
+def _scale_high_word(
+    acc: jax.Array,
+    multiplier: jax.Array,
+    offset: jax.Array,
+    shift: jax.Array,
+    *,
+    rounding: str,
+    format: Int,
+) -> jax.Array:
+    """The usual case, in the fewest steps. `offset` holds the half and the zero point."""
+    acc, addend = acc.astype(jnp.int32), 0 if rounding == "half_ceil" else 2**30
+    product = kernels.multiply_q31(acc, multiplier, addend)
+    if rounding == "double":
+        product += product >> 31
+    return saturate((product >> 1) + offset >> shift, format)
 
 
 @kernels.elementwise

@@ -18,8 +18,6 @@ from qjax.ops.requantize import requantize, saturate
 from qjax.ops.tables import interpolated_entries, lookup, table_codes
 from qjax.qarray import Grid, QArray, with_gradient_of
 
-_SHORT_ROW = 32
-
 
 def softmax(x: Array | QArray, in_scale: Any = None, *, beta: float = 1.0) -> Any:
     """`softmax(beta * x)` over the last axis, with the codes of LiteRT's reference kernel.
@@ -92,12 +90,14 @@ def softmax_codes(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _softmax(format: Int, x: jax.Array, constants: tuple[jax.Array, ...]) -> jax.Array:
-    along = functools.partial(_softmax8, format) if x.dtype.itemsize == 1 else _softmax16
-    if x.shape[-1] >= _SHORT_ROW:
-        return along(-1, x, *constants)
-    # A short row would leave most of a vector idle, so each lane takes a row of its own.
-    columns = lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)  # Or XLA reduces the rows.
-    return along(0, columns, *constants).T.reshape(x.shape)
+    of_row = functools.partial(_softmax8, format) if x.dtype.itemsize == 1 else _softmax16
+    return kernels.pointwise(lambda x: of_row(distances(x), *constants), x)
+
+
+def distances(x: jax.Array) -> jax.Array:
+    """How far each code is below the largest in its row, as int32."""
+    raised = jnp.int32(x) - np.iinfo(x.dtype).min
+    return jnp.int32(kernels.row_max(jnp.uint32(raised))) - raised
 
 
 @functools.lru_cache(maxsize=256)
@@ -125,50 +125,32 @@ def _int16_tables(precision: Any) -> tuple[np.ndarray, ...]:
     return build("exp", 10, int16.max), build(lambda x: 1 / (1 + precision(x)), 1, int16.min)
 
 
-def _row_sums(terms: jax.Array, axis: int, largest: int) -> jax.Array:
+def _row_sums(terms: jax.Array) -> jax.Array:
     """Sums that saturate. TFLite's would wrap, on rows whose probabilities all round to 0."""
-    sums, cap = terms.sum(axis, np.int32, keepdims=True), 2**31 - 2**24
-    if terms.shape[axis] * largest < cap:
-        return sums
-    return jnp.where(terms.sum(axis, np.float32, keepdims=True) < cap, sums, cap)
+    return jnp.int32(kernels.row_sum(jnp.uint32(terms)))
 
 
-def _softmax8(format: Int, axis: int, x: jax.Array, table: jax.Array) -> jax.Array:
-    def invert(sums: jax.Array) -> tuple[jax.Array, jax.Array]:
-        headroom = lax.clz(sums)
-        return fixed_point.one_over_one_plus(sums << headroom & fixed_point.ONE), headroom
-
-    def normalize(exponential: jax.Array, reciprocal: jax.Array, shift: jax.Array) -> jax.Array:
-        halves = fixed_point.times(reciprocal, exponential) >> jnp.minimum(shift - 1, 31)
-        return saturate(halves + (1 + 2 * format.min) >> 1, format)
-
-    def exponentiate(x: jax.Array, top: jax.Array) -> tuple[jax.Array, jax.Array]:
-        exponential = kernels.take(table, jnp.int32(top) - x)
-        return exponential, (exponential >> 11) + 1 >> 1
-
-    exponentials, terms = kernels.pointwise(exponentiate, x, x.max(axis, keepdims=True))
-    reciprocal, headroom = kernels.pointwise(invert, _row_sums(terms, axis, 2**19))
-    return kernels.pointwise(normalize, exponentials, reciprocal, 43 - format.bits - headroom)
+def _softmax8(format: Int, distance: jax.Array, table: jax.Array) -> jax.Array:
+    exponentials = kernels.take(table, distance)
+    sums = _row_sums((exponentials >> 11) + 1 >> 1)
+    headroom = lax.clz(sums)
+    reciprocal = fixed_point.one_over_one_plus(sums << headroom & fixed_point.ONE)
+    shift = jnp.minimum(42 - format.bits - headroom, 31)
+    halves = fixed_point.times(reciprocal, exponentials) >> shift
+    return saturate(halves + (1 + 2 * format.min) >> 1, format)
 
 
 def _softmax16(
-    axis: int,
-    x: jax.Array,
+    distance: jax.Array,
     multiplier: jax.Array,
     shift: jax.Array,
     exp: jax.Array,
     reciprocal: jax.Array,
 ) -> jax.Array:
-    def exponentiate(x: jax.Array, top: jax.Array) -> jax.Array:
-        options: Any = {"rounding": "double", "zero_point": 32767, "format": Int(16)}
-        return lookup(requantize(x - top, multiplier, shift, **options), exp)
-
-    def normalize(exponential: jax.Array, factor: jax.Array, shift: jax.Array) -> jax.Array:
-        return jnp.int16(jnp.clip((exponential * factor >> shift - 1) + 1 >> 1, 0, 32767))
-
-    exponentials = kernels.pointwise(exponentiate, x, jnp.int32(x.max(axis, keepdims=True)))
-    sums = _row_sums(exponentials, axis, 2**15)
+    options: Any = {"rounding": "double", "zero_point": 32767, "format": Int(16)}
+    exponentials = jnp.int32(lookup(requantize(-distance, multiplier, shift, **options), exp))
+    sums = _row_sums(exponentials)
     headroom = lax.clz(sums)
     fraction = ((sums << headroom - 1 >> 13) + 1 >> 1) - 98304
     factor = jnp.int32(lookup(saturate(fraction, Int(16)), reciprocal))
-    return kernels.pointwise(normalize, exponentials, factor, 31 - headroom)
+    return jnp.int16(jnp.clip((exponentials * factor >> 30 - headroom) + 1 >> 1, 0, 32767))

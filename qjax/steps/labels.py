@@ -13,7 +13,7 @@ from qjax.arrays import is_traced, on_host
 from qjax.formats import Format, Int
 from qjax.ops.functions import on_numpy
 from qjax.ops.requantize import saturate
-from qjax.ops.softmax import softmax_codes, softmax_constants, softmax_grid
+from qjax.ops.softmax import distances, softmax_codes, softmax_constants, softmax_grid
 from qjax.qarray import Grid
 from qjax.steps import activations, host
 from qjax.steps.base import Step, static
@@ -71,10 +71,7 @@ class Softmax(Step):
             return saturate(softmax_codes(x, self.constants), self.format)
         *bits, zero_point = self.constants
         table, scale = (each.view(np.float32) for each in bits)
-        top = jnp.max(x, -1, keepdims=True)
-        terms = kernels.pointwise(
-            lambda x, top: kernels.take(table, jnp.int32(top) - jnp.int32(x)), x, top
-        )
+        terms = kernels.pointwise(lambda x: kernels.take(table, distances(x)), x)
         total = _sum_in_order(terms)[..., None]
         if self.rule == "litert":
             total = kernels.pointwise(lambda total: 1 / (total * scale), total)
@@ -89,13 +86,13 @@ class Softmax(Step):
 
 def _exponentials(rule: str, classes: int, beta: float, x: Grid, out: Grid) -> tuple[Any, Any]:
     """The bits of the term for each distance below the maximum, and of the last factor."""
-    x, out, distances = host.typed(x), host.typed(out), np.arange(256, dtype=np.float32)
+    x, out, steps = host.typed(x), host.typed(out), np.arange(256, dtype=np.float32)
     if rule == "litert":
-        table = on_numpy("exp", np.float32)(-x.scale * np.float32(beta) * distances)
+        table = on_numpy("exp", np.float32)(-x.scale * np.float32(beta) * steps)
         return host.bits_of(table), host.bits_of(out.scale)
     # ONNX Runtime lifts the terms to just below where their sum would overflow.
     room = on_numpy("log", np.float32)(np.finfo(np.float32).max / np.full(1, classes, np.float32))
-    table = np.exp(((np.float64(room) - 5) / x.scale - distances) * x.scale)
+    table = np.exp(((np.float64(room) - 5) / x.scale - steps) * x.scale)
     return host.bits_of(table), host.bits_of(np.floor(1 / out.scale))
 
 

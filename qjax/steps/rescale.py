@@ -60,11 +60,16 @@ class Rescale(Elementwise):
         return cls(multiplier, shift, zero_point, rounding, format, bounds, offset)
 
     def apply(self, x: Any) -> jax.Array:
+        rounding = self.rounding
+        # Where the bounds clip all negative sums, how their ties round cannot matter.
+        is_known = self.bounds and not is_traced(self.bounds, self.zero_point)
+        if rounding == "double" and is_known and np.all(self.bounds[0] >= self.zero_point):
+            rounding = "double_ceil"
         codes = ops.requantize(
             x if self.offset is None else x.astype(jnp.int32) - self.offset,
             self.multiplier,
             self.shift,
-            rounding=self.rounding,
+            rounding=rounding,
             zero_point=self.zero_point,
             format=self.format,
         )

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from qjax.kernels.cpu import elementwise, isa, kernel_gradient, lanewise
+from qjax.kernels.cpu import elementwise, isa, kernel_gradient, lanewise, rows
 from qjax.kernels.cpu.blocks import axes_of
 from qjax.kernels.cpu.call import Call
 from qjax.kernels.cpu.direct import Direct, Problem
@@ -31,6 +31,8 @@ def generate(call: Call, kernel: Kernel, operands: Sequence[Any]) -> list[jax.Ar
     """Writes and launches the kernel, or returns `None` where XLA does as well."""
     source, program = kernel.source, kernel.program
     own, others = kernel.split(operands)
+    if program.per_row:
+        return rows.generate(call, program, operands)
     if source is None:
         # XLA can fold or fuse work this small, and a call of our own would prevent that.
         shape = jnp.broadcast_shapes(*program.lane_shapes([each.shape for each in operands]))

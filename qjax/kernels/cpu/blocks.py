@@ -125,14 +125,14 @@ class Conversion:
     Attributes:
         convert: Takes a vector of `lanes` inputs, or of `fewest` near the end of a row.
         fill: A vector of converted padding.
-        growth: Converted elements for each input element.
+        shrink: How many inputs make one converted element.
     """
 
     convert: Callable[[Value], Value]
     fill: Value
     lanes: int
     fewest: int = 1
-    growth: int = 1
+    shrink: int = 1
 
 
 class Staging:
@@ -165,7 +165,7 @@ class Staging:
         shape = [axis.size for axis in axes] if self.in_place else block.staged_shape
         skips = [1] * len(axes) if self.in_place else block.skips
         self.strides = [
-            math.prod(shape[n + 1 :]) * (channels * conversion.growth + gap)
+            math.prod(shape[n + 1 :]) * (channels // conversion.shrink + gap)
             for n in range(len(axes))
         ]
         self.pixel_strides = [
@@ -216,7 +216,7 @@ class Staging:
 
         def copy(offset: Value, lanes: int) -> None:
             converted = conversion.convert((source + offset).load(lanes))
-            (target + offset * conversion.growth).store(converted)
+            (target + offset // conversion.shrink).store(converted)
 
         lanes, fewest = conversion.lanes, conversion.fewest
         for offset in self.code.range(0, count - (lanes - 1), lanes):

@@ -18,6 +18,7 @@ from qjax.kernels.cpu.threads import MOST_WORKERS
 # Waking a thread costs about this many cycles, so each one must have more than that to do.
 WAKE_CYCLES = 5000
 _TASK_CYCLES = 300
+_TASKS_PER_WORKER = 8
 CACHE_BYTES = 512 * 1024  # A core's own cache, on the small side.
 
 
@@ -71,6 +72,12 @@ class Call:
         # Threads never start or end quite together.
         shared = (math.ceil(tasks / workers) + 0.2) * cycles + WAKE_CYCLES / 2
         return min(Schedule(tasks * cycles, 1), Schedule(shared, workers))
+
+    def divide(self, cycles: float) -> tuple[int, int]:
+        """How many tasks and workers suit work that can be cut anywhere."""
+        most = self.cores * _TASKS_PER_WORKER
+        workers = self.schedule(most, cycles / most).workers
+        return _TASKS_PER_WORKER * workers if workers > 1 else 1, workers
 
     def run(self, tasks: int, workers: int) -> list[jax.Array]:
         self.code.finish()

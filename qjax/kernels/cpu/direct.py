@@ -9,10 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from qjax.kernels.cpu.blocks import Axis, Block, Staging, offsets
+from qjax.kernels.cpu.blocks import Axis, Block, offsets
 from qjax.kernels.cpu.call import CACHE_BYTES, Call, Schedule
 from qjax.kernels.cpu.encoding import Encoding, weight_range
 from qjax.kernels.cpu.epilogue import Epilogue, cycles_per_element
+from qjax.kernels.cpu.ir import Index, Value
+from qjax.kernels.cpu.lookup import Lookup
 from qjax.kernels.cpu.panels import Panels
 from qjax.kernels.program import Program
 from qjax.kernels.sources import Conv
@@ -54,10 +56,9 @@ class Problem:
         choices = Panels.choices(call.isa, encoding, self.conv.groups, self.kernel, rows)
         return [each for each in choices if not (self.program.packs and each.tile.width % 8)]
 
-    def stage(self, call: Call, block: Block, encoding: Encoding) -> Staging:
+    def stage(self, call: Call, block: Block, encoding: Encoding) -> Any:
         x, zero_point = call.input(self.x), call.input(self.zero_point).load()
-        conversion = encoding.conversion(call.isa, zero_point, self.conv.is_packed)
-        return Staging(call, block, x, self.x.shape[-1], conversion)
+        return encoding.staging(call, block, x, self.x.shape[-1], zero_point, self.conv.is_packed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,9 +73,11 @@ class Direct:
     @classmethod
     def choices(cls, call: Call, problem: Problem) -> Iterator["Direct"]:
         pixels = math.prod(problem.shape[:-1])
-        encodings = Encoding.choices(call.isa, problem.conv, problem.kernel.shape[-2])
         options = [
-            each for encoding in encodings for each in problem.panels(call, encoding, pixels)
+            each
+            for kind in (Encoding, Lookup)
+            for encoding in kind.choices(call.isa, problem.conv, problem.kernel.shape[-2])
+            for each in problem.panels(call, encoding, pixels)
         ]
         options.sort(key=lambda each: each.cycles(pixels, _steps(problem.axes, each)))
         blocks = [block for block in Block.choices(problem.axes) if block.pixels <= _MOST_PIXELS]
@@ -83,16 +86,21 @@ class Direct:
             for parts in {1, *(min(n * call.cores, most) for n in (1, 2, 4))}:
                 yield cls(problem, panels, block, parts)
 
+    @property
+    def stacks(self) -> int:
+        """A task takes a stack of blocks, one for each of the tile's layers."""
+        return math.ceil(self.block.count / self.panels.tile.layers)
+
     def schedule(self, call: Call) -> Schedule:
-        problem, panels, block, dot = self.problem, self.panels, self.block, self.panels.tile.dot
-        steps = _steps(problem.axes, panels)
-        pixel_bytes = problem.channels * (4 if dot.is_lookup else np.dtype(dot.x).itemsize)
-        staged = math.prod(block.staged_shape) * pixel_bytes
+        problem, panels, block, tile = self.problem, self.panels, self.block, self.panels.tile
+        steps, pixels = _steps(problem.axes, panels), block.pixels * tile.layers
+        step_bytes = tile.input_stride * np.dtype(tile.dot.x).itemsize
+        staged = math.prod(block.staged_shape) * problem.channels * step_bytes // tile.dot.depth
         finishing = cycles_per_element(problem.program, call.isa.lanes) * problem.shape[-1]
-        work = (panels.cycles(block.pixels, steps) + block.pixels * finishing) / self.parts
+        work = (panels.cycles(pixels, steps) + pixels * finishing) / self.parts
         work *= 1 + 0.05 * math.log2(max(1, 16 * staged / CACHE_BYTES))
         return problem.schedule(
-            call, block.count, self.parts, work + staged / 16, panels.bytes(steps), CACHE_BYTES // 2
+            call, self.stacks, self.parts, work + staged / 16, panels.bytes(steps), CACHE_BYTES // 2
         )
 
     def generate(self, call: Call) -> list[jax.Array]:
@@ -118,8 +126,9 @@ class Direct:
         chunks = panels.chunks(max(1, min(fitting, 192)), self.parts)
         stride, is_whole = max(chunks.widths), len(chunks.widths) == 1
         unit = math.lcm(tile.rows, 4)
-        batch = min(max(1, _SUMS_BYTES // (4 * stride * unit)) * unit, block.pixels)
-        sums = call.scratch(bias.element, batch + tile.rows, stride)
+        batch = min(max(1, _SUMS_BYTES // (4 * stride * unit * tile.layers)) * unit, block.pixels)
+        layer_rows = batch + tile.rows
+        sums = call.scratch(bias.element, tile.layers, layer_rows, stride)
         spans = [batch * features, block.pixels % batch * features] if is_whole else chunks.widths
         epilogue = Epilogue(call, problem.program, [None, *problem.others], problem.shape, spans)
         # A tile that overhangs the block repeats its last pixel.
@@ -127,9 +136,11 @@ class Direct:
             np.pad(offsets(block.shape, staging.pixel_strides), (0, tile.rows), "edge")
         )
 
-        origin = block.origin(call.task % block.count)
-        inputs = staging.stage(origin)
-        for chunk in chunks.each(call.task // block.count):
+        def origin(layer: Index) -> list[Value]:
+            return block.origin((call.task % self.stacks * tile.layers + layer) % block.count)
+
+        inputs = staging.stage(*map(origin, range(tile.layers)))
+        for chunk in chunks.each(call.task // self.stacks):
             for first in code.range(0, block.pixels, batch):
                 count = (block.pixels - first).minimum(batch)
                 for panel, feature, group in chunk.each_panel():
@@ -141,19 +152,18 @@ class Direct:
                             bias + feature,
                             sums + (row * stride + feature - chunk.first_feature),
                             stride,
-                            encoding.scale,
+                            layer_rows,
                         )
-                start = (block.first_pixel(origin) + first) * features
-                if is_whole:
-                    epilogue.span(start, count * features, sums)
-                    continue
-                for row in code.range(0, count):
-                    epilogue.span(
-                        start + row * features + chunk.first_feature,
-                        chunk.width,
-                        sums + row * stride,
-                    )
-        return call.run(block.count * chunks.parts, self.schedule(call).workers)
+                for layer in code.range(0, tile.layers):
+                    start = (block.first_pixel(origin(layer)) + first) * features
+                    own = sums + layer * layer_rows * stride
+                    if is_whole:
+                        epilogue.span(start, count * features, own)
+                        continue
+                    for row in code.range(0, count):
+                        place = start + row * features + chunk.first_feature
+                        epilogue.span(place, chunk.width, own + row * stride)
+        return call.run(self.stacks * chunks.parts, self.schedule(call).workers)
 
 
 def _folded_taps(axes: Sequence[Axis], panels: Panels) -> int:

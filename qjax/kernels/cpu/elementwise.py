@@ -11,8 +11,6 @@ from qjax.kernels.cpu.call import Call
 from qjax.kernels.cpu.epilogue import Epilogue, cycles_per_element, span_axis, sum_period
 from qjax.kernels.primitive import Kernel
 
-_TASKS_PER_WORKER = 8
-
 
 def generate(call: Call, kernel: Kernel, operands: Sequence[Any]) -> list[jax.Array]:
     program, code = kernel.program, call.code
@@ -23,10 +21,7 @@ def generate(call: Call, kernel: Kernel, operands: Sequence[Any]) -> list[jax.Ar
     cycles = rows * length * cycles_per_element(program, call.isa.lanes)
 
     # A task is some whole rows, or a piece of one that starts on a whole vector.
-    workers = call.schedule(
-        call.cores * _TASKS_PER_WORKER, cycles / call.cores / _TASKS_PER_WORKER
-    ).workers
-    wanted = _TASKS_PER_WORKER * workers if workers > 1 else 1
+    wanted, workers = call.divide(cycles)
     unit = sum_period(shape[-1], call.isa.vector_bytes) if kernel.summed else 256
     piece = min(length, math.ceil(length * rows / wanted / unit) * unit)
     pieces, rows_per_task = math.ceil(length / piece), math.ceil(rows / wanted)

@@ -3,15 +3,16 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from qjax.arrays import namespace
-from qjax.formats import BIPOLAR
-from qjax.kernels.cpu.blocks import Conversion
-from qjax.kernels.cpu.ir import Value, join
+from qjax.kernels.cpu.blocks import Block, Conversion, Staging
+from qjax.kernels.cpu.call import Call
+from qjax.kernels.cpu.ir import Pointer, Value
 from qjax.kernels.cpu.isa import FLOAT_DOT, Dot, InstructionSet
+from qjax.kernels.cpu.tiles import Tile
 from qjax.kernels.sources import Conv
 
 
@@ -28,6 +29,7 @@ class Encoding:
     offset: int = 0
     reach: int = 0
     safe_steps: int | None = None
+    tile: ClassVar[type[Tile]] = Tile
 
     @classmethod
     def choices(cls, isa: InstructionSet, conv: Conv, channels: int) -> Iterator["Encoding"]:
@@ -37,13 +39,7 @@ class Encoding:
             yield cls(FLOAT_DOT)
             return
         low, high = weight_range(conv)
-        for dot in isa.dots:
-            if dot.is_lookup:
-                if x == conv.kernel_format == BIPOLAR and channels % 8 == 0:
-                    yield cls(dot, safe_steps=255 // 4)
-                continue
-            if conv.is_packed:
-                continue
+        for dot in () if conv.is_packed else isa.dots:
             inputs, weights = np.iinfo(dot.x), np.iinfo(dot.weights)
             offset = x.min if inputs.min == 0 else (x.min + x.max + 1) // 2
             if x.max - offset > inputs.max or low < weights.min or high > weights.max:
@@ -55,32 +51,33 @@ class Encoding:
                 yield cls(dot, offset, reach, safe_steps)
 
     @property
-    def scale(self) -> int:
-        """Lookups count matches, and each is worth two more than a mismatch."""
-        return 2 if self.dot.is_lookup else 1
+    def can_merge(self) -> bool:
+        """Whether zero weights can keep groups apart. With floats, they would spread NaN."""
+        return self.dot is not FLOAT_DOT
 
-    def conversion(self, isa: InstructionSet, zero_point: Value, packed: bool) -> Conversion:
-        dtype = np.dtype(self.dot.x)
-        if self.dot.is_lookup:
-            return _nibble_tables(zero_point, packed)
+    def staging(
+        self, call: Call, block: Block, x: Pointer, channels: int, zero_point: Value, packed: bool
+    ) -> Any:
         if self.dot is FLOAT_DOT:
-            return centred_floats(isa, zero_point)
-        lanes = isa.vector_bytes // dtype.itemsize
+            return Staging(call, block, x, channels, centred_floats(call.isa, zero_point))
+        dtype = np.dtype(self.dot.x)
+        lanes = call.isa.vector_bytes // dtype.itemsize
         fill = (zero_point - self.offset).astype(dtype).resize(lanes)
-        return Conversion(lambda x: x.astype(dtype) - self.offset, fill, lanes)
+        conversion = Conversion(lambda x: x.astype(dtype) - self.offset, fill, lanes)
+        return Staging(call, block, x, channels, conversion)
 
     def bias(self, bias: Any, zero_point: Any, kernel: Any) -> Any:
         """The bias that also makes up for inputs that are off by `zero_point - offset`."""
         if self.dot is FLOAT_DOT:
             return bias
         weights = kernel.reshape(-1, kernel.shape[-1])
-        bias += (self.offset - zero_point) * weights.sum(0, dtype=np.int32)
-        return bias - len(weights) if self.dot.is_lookup else bias
+        return bias + (self.offset - zero_point) * weights.sum(0, dtype=np.int32)
 
-    def weights(self, steps: Any, narrow: bool) -> Any:
-        """Stores weights whose last axis is one step's; `narrow` ones are widened when loaded."""
-        if self.dot.is_lookup:
-            return sum((steps[..., bit] > 0).astype(np.uint8) << bit for bit in range(4))
+    def weights(self, steps: Any, lanes: int, narrow: bool) -> Any:
+        """Stores weights `(..., columns, depth)`, for vectors of `lanes` columns.
+
+        `narrow` ones are widened when they are loaded.
+        """
         return steps.astype(np.int8 if narrow else self.dot.weights)
 
 
@@ -105,20 +102,3 @@ def centred_floats(isa: InstructionSet, zero_point: Value) -> Conversion:
         zero_point.code.constant(0, np.float32, isa.lanes),
         isa.lanes,
     )
-
-
-def _nibble_tables(zero_point: Value, packed: bool) -> Conversion:
-    """Turns each four signs into a table of how many of them each nibble of weights matches."""
-    signs = np.arange(256)[:, None] >> np.array([0, 4]) & 15
-    matches = 4 - np.bitwise_count(signs[..., None] ^ np.arange(16)).reshape(256, 32)
-    # The last row is for zeros, which are half a match each.
-    tables = zero_point.code.table(np.vstack([matches, np.full(32, 2)]), np.uint8)
-
-    def convert(x: Value) -> Value:
-        bits = x if packed else (x >= 0).view(np.uint8)
-        return join([(tables + bits[n].astype(np.int32) * 32).load(32) for n in range(bits.lanes)])
-
-    fill = (tables + zero_point.equals(0).select(256, (zero_point > 0).select(255, 0)) * 32).load(
-        32
-    )
-    return Conversion(convert, fill, *((4, 1, 32) if packed else (32, 8, 4)))

@@ -3,16 +3,15 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from qjax.arrays import namespace
-from qjax.kernels.cpu import operations
+from qjax.kernels.cpu import idioms, operations, tables
 from qjax.kernels.cpu.call import Call
-from qjax.kernels.cpu.ir import Index, Pointer, Value, Variable
+from qjax.kernels.cpu.ir import Index, Pointer, Value
 from qjax.kernels.program import Instruction, Program
 
 
@@ -64,13 +63,19 @@ class Epilogue:
         summed: int = 0,
         tasks: int = 0,
     ) -> None:
-        self.call, self.program, self.shape, self.axis = call, program, shape, axis
+        self.call, self.shape, self.axis = call, shape, axis
+        self.program = idioms.rewrite(program)
         self.row_length = math.prod(shape[axis:])
+        # A span's last vector steps back to be full, unless that would add some terms twice.
+        self.steps_back = not summed
         self.width = self._choose_width(spans)
-        self.has_tail = any(span % self.width for span in spans)
-        self.tables: dict[int, tuple[Pointer, int]] = {}
+        self.is_ragged = any(span % self.width for span in spans)
+        self.has_tail = any(self._tail(span, self.width) for span in spans)
+        self.tables = {
+            n: tables.READERS[reader](call, operands[n]) for n, reader in program.tables.items()
+        }
         self.operands = {
-            n: self._declare(self._declare_table(n, array) if n in program.tables else array)
+            n: self._declare(self.tables[n].row_starts if n in self.tables else array)
             for n, array in enumerate(operands)
             if array is not None
         }
@@ -93,20 +98,20 @@ class Epilogue:
         has_bytes = any(step.dtype.itemsize == 1 and step.dtype != bool for step in steps)
         widths = [lanes, 2 * lanes] + [4 * lanes] * (has_bytes and not is_long)
         widths = [width for width in widths if width >= 8 or not self.program.packs]
-        return min(widths, key=lambda w: sum(n // w * (w / lanes + 0.5) + n % w for n in spans))
 
-    def _declare_table(self, number: int, table: Any) -> Any:
-        """Declares a table, and returns where in it each element's own row starts."""
-        *leading, length = table.shape
-        xp = namespace(table)
-        steps = self.program.instructions
-        readers = [s for s in steps if s.inputs and steps[s.inputs[0]][::3] == ("operand", number)]
-        if readers[0].operation == "qjax_count_reached":
-            table = operations.search_tree(table, xp)
-        elif length < 256:
-            table = xp.pad(table, (0, 256 - length))
-        self.tables[number] = (self.call.input(table), length)
-        return np.arange(0, table.size, table.shape[-1], dtype=np.int32).reshape(leading)
+        def cost(width: int) -> float:
+            tails = sum(self._tail(span, width) for span in spans)
+            vectors = sum(math.ceil((n - self._tail(n, width)) / width) for n in spans)
+            return vectors * (width / lanes + 1) + tails
+
+        return min(widths, key=cost)
+
+    def _tail(self, length: Any, width: int) -> Any:
+        """How many elements of a span are left to the scalar loop."""
+        if not self.steps_back:
+            return length % width
+        is_short = length < width
+        return is_short.select(length, 0) if isinstance(length, Value) else length * is_short
 
     def _declare(self, array: Any) -> _Operand:
         xp = namespace(array)
@@ -124,75 +129,72 @@ class Epilogue:
         ]
         return _Operand(self.call.input(array), period, strides)
 
-    def span(
-        self, start: Value, length: Index, sums: Pointer | None = None, row: Index = 0
-    ) -> None:
-        """Computes `length` elements from `start` in `row`; `sums` are the source's for them."""
-        code = self.call.code
-        row = start.like(row)
+    def reader(self, row: Value, start: Value) -> Callable[[int, Value, int], Value]:
+        """A function that loads some lanes of an operand, at an offset from `start` in `row`."""
         starts: dict[int, Any] = {}
         for number, operand in self.operands.items():
             starts[number] = operand.start
             for axis, stride in enumerate(operand.strides):
                 index = row // math.prod(self.shape[axis + 1 : self.axis]) % self.shape[axis]
                 starts[number] += index * stride
-        periods = {each.period for each in self.operands.values()} - {1, self.row_length}
-        periods |= {self.sum_period} if self.sums else set()
-        phases = {period: Variable(start % period) for period in sorted(periods)}
-        first = row * self.row_length + start
+        scalars = {n: starts[n].load() for n, each in self.operands.items() if each.period == 1}
+
+        def load(number: int, offset: Value, lanes: int) -> Value:
+            if number in scalars:
+                return scalars[number].resize(lanes)
+            period, place = self.operands[number].period, start + offset
+            return (starts[number] + (place % period if period < self.row_length else place)).load(
+                lanes
+            )
+
+        return load
+
+    def span(
+        self, start: Value, length: Index, sums: Pointer | None = None, row: Index = 0
+    ) -> None:
+        """Computes `length` elements from `start` in `row`; `sums` are the source's for them."""
+        code, load = self.call.code, self.reader(start.like(row), start)
+        first = start + row * self.row_length
 
         def compute(offset: Value, lanes: int) -> None:
-            def load(number: int) -> Value:
-                if sums is not None and number == 0:
-                    return (sums + offset).load(lanes)
-                period = self.operands[number].period
-                if period == 1:
-                    return starts[number].load().resize(lanes)
-                is_whole = period == self.row_length
-                return (
-                    starts[number] + (start + offset if is_whole else phases[period].value)
-                ).load(lanes)
-
             values: list[Value] = []
             for step in self.program.instructions:
-                values.append(
-                    load(step.constant)
-                    if step.operation == "operand"
-                    else self._emit(step, values, lanes)
-                )
+                if step.operation != "operand":
+                    values.append(self.emit(step, [values[n] for n in step.inputs], lanes))
+                elif sums is not None and step.constant == 0:
+                    values.append((sums + offset).load(lanes))
+                else:
+                    values.append(load(step.constant, offset, lanes))
             outputs = [values[output] for output in self.program.outputs]
             for result, value in zip(self.results, outputs, strict=False):
                 (result + (first + offset) // (lanes // value.lanes)).store(value)
             for total, value in zip(self.sums, outputs[len(self.results) :], strict=True):
-                total += phases[self.sum_period].value
+                total += (start + offset) % self.sum_period
                 total.store(total.load(lanes) + value)
-            for period, phase in phases.items():
-                moved = phase.value + lanes % period
-                phase.value = (moved < period).select(moved, moved - period)
 
-        whole = length - length % self.width
+        whole = length - self._tail(length, self.width) if self.has_tail else length
         for offset in code.range(0, whole, self.width):
-            compute(offset, self.width)
+            is_even = not (self.is_ragged and self.steps_back)
+            compute(offset if is_even else offset.minimum(whole - self.width), self.width)
         if self.has_tail:
             fewest = 8 if self.program.packs else 1
             for offset in code.range(whole, length, fewest):
                 compute(offset, fewest)
 
-    def _emit(self, step: Instruction, values: Sequence[Value], lanes: int) -> Value:
-        inputs = [values[n] for n in step.inputs]
+    def emit(self, step: Instruction, inputs: Sequence[Value], lanes: int) -> Value:
         match step.operation:
             case "literal":
-                number = np.frombuffer(step.constant, step.dtype)[0]
-                return self.call.code.constant(number, step.dtype, lanes)
+                return self.call.code.constant(step.literal, step.dtype, lanes)
             case "convert_element_type":
-                return operations.convert(inputs[0], step.dtype)
+                return operations.convert(self.call.isa, inputs[0], step.dtype)
+            case "saturate":
+                return self.call.isa.saturate(inputs[0], step.dtype)
+            case "multiply_high":
+                return operations.product_bits(*inputs, shift=32)
             case "bitcast_convert_type":
                 return inputs[0].view(step.dtype)
             case "qjax_take" | "qjax_count_reached":
-                table = self.tables[self.program.instructions[step.inputs[0]].constant]
-                if step.operation == "qjax_take":
-                    return operations.take(self.call.isa, *table, inputs[1])
-                return operations.count_reached(*table, *inputs)
+                return self.tables[self.program.instructions[step.inputs[0]].constant](*inputs)
         return operations.EMITTERS[step.operation](*inputs)
 
 

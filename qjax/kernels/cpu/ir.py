@@ -130,7 +130,7 @@ class Value:
     def __getitem__(self, lane: int) -> "Value":
         return self.wrap(self.code.builder.extract_element(self.ir, self.code.lane(lane)))
 
-    def pinned(self, register: str) -> "Value":
+    def pinned(self, register: str) -> Any:
         """The same value, computed here: LLVM's reordering would spill a full register file."""
         kind = self.ir.type
         fence = ir.InlineAsm(ir.FunctionType(kind, [kind]), "", f"={register},0", side_effect=True)
@@ -151,13 +151,17 @@ def join(parts: Sequence[Value]) -> Value:
     return low.shuffle(range(2 * low.lanes), high)
 
 
+def _stored(dtype: DTypeLike) -> np.dtype:
+    return np.dtype(np.uint8 if dtype == BOOL else dtype)
+
+
 class Pointer(Value):
     """An address of `element`s, which need no alignment. Adding to it counts in elements."""
 
     def __init__(self, code: "Code", value: ir.Value, element: DTypeLike) -> None:
         super().__init__(code, value, ADDRESS)
         self.element = np.dtype(element)
-        self._stored = np.dtype(np.uint8) if self.element == BOOL else self.element
+        self._stored = _stored(element)
 
     def wrap(self, value: ir.Value, dtype: DTypeLike | None = None) -> Any:
         return (
@@ -281,7 +285,7 @@ class Code:
         return Pointer(self, table, dtype)
 
     def stack(self, dtype: DTypeLike, size: int) -> Pointer:
-        slot = self._entry.alloca(ir.ArrayType(llvm_type(np.dtype(dtype)), size))
+        slot = self._entry.alloca(ir.ArrayType(llvm_type(_stored(dtype)), size))
         slot.type, slot.align = ir.PointerType(), 64
         return Pointer(self, slot, dtype)
 

@@ -8,7 +8,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
-from qjax.kernels.cpu.ir import Value
+from qjax.kernels.cpu.ir import Value, join
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,10 +34,24 @@ class Dot:
     accumulates: bool = False
     cycles: float = 0.6
 
-    @property
-    def is_lookup(self) -> bool:
-        """Whether `x` is a table of 16 sums, one for each nibble of binary weights."""
-        return self.total == np.uint8
+
+def _clip(x: Value, dtype: np.dtype) -> Value:
+    limits = np.iinfo(dtype.name)
+    return x.maximum(limits.min).minimum(limits.max).astype(dtype)
+
+
+def _pack_256(x: Value, dtype: np.dtype) -> Value:
+    """Packs work within halves of a vector. LLVM would put the order right after each one."""
+    if dtype.itemsize > 1 or x.lanes % 32:
+        return _clip(x, dtype)
+    call, results = x.code.call, []
+    for a, b, c, d in (part.split(8) for part in x.split(32)):
+        words = (call("llvm.x86.avx2.packssdw", np.int16, 16, *pair) for pair in ((a, b), (c, d)))
+        packed = call(
+            f"llvm.x86.avx2.pack{'u' if dtype.kind == 'u' else 's'}swb", dtype, 32, *words
+        )
+        results.append(packed.view(np.int32).pinned("v").shuffle([0, 4, 1, 5, 2, 6, 3, 7]))
+    return join(results).view(dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,28 +62,26 @@ class InstructionSet:
         features: The LLVM features that it needs, and the only ones that its code uses.
         shuffle_bytes: Looks up indices below 16 in a table that fills each 16 bytes of a vector.
         register: A vector register, as inline assembly names it.
+        saturate: Narrows int32 to a type of 8 or 16 bits.
     """
 
     name: str
     features: tuple[str, ...]
     vector_bytes: int
     registers: int
-    integer_dots: tuple[Dot, ...]
+    dots: tuple[Dot, ...]
     shuffle_bytes: str
     register: str = "v"
+    saturate: Callable[[Value, np.dtype], Value] = _clip
 
     @property
     def lanes(self) -> int:
         """32-bit lanes in a vector."""
         return self.vector_bytes // 4
 
-    @property
-    def dots(self) -> tuple[Dot, ...]:
-        lookup = Dot(np.uint8, np.uint8, np.uint8, 4, _product(self.shuffle_bytes))
-        return (*self.integer_dots, lookup)
 
-
-def _product(name: str) -> Callable[..., Value]:
+def product(name: str) -> Callable[..., Value]:
+    """A `Dot.multiply` that calls an LLVM intrinsic of two operands."""
     return lambda total, x, weights: total.code.call(name, total.dtype, total.lanes, x, weights)
 
 
@@ -90,9 +102,9 @@ def _widening_pairs(total: Value, x: Value, weights: Value) -> Value:
 
 def _x86(word_pairs: str, byte_pairs: str) -> tuple[Dot, ...]:
     return (
-        Dot(np.int16, np.int16, np.int32, 2, _product(f"llvm.x86.{word_pairs}")),
+        Dot(np.int16, np.int16, np.int32, 2, product(f"llvm.x86.{word_pairs}")),
         # This one saturates, so it serves only formats whose products are small.
-        Dot(np.uint8, np.int8, np.int16, 4, _product(f"llvm.x86.{byte_pairs}")),
+        Dot(np.uint8, np.int8, np.int16, 4, product(f"llvm.x86.{byte_pairs}")),
     )
 
 
@@ -118,7 +130,7 @@ _TABLE_128 = "llvm.aarch64.neon.tbl1.v16i8"
 INSTRUCTION_SETS = (
     InstructionSet("avx512-vnni", (*_AVX512, "avx512vnni"), 64, 32, _VNNI_DOTS, _SHUFFLE_512),
     InstructionSet("avx512", _AVX512, 64, 32, _AVX512_DOTS, _SHUFFLE_512),
-    InstructionSet("avx2", _AVX2, 32, 16, _AVX2_DOTS, _SHUFFLE_256),
+    InstructionSet("avx2", _AVX2, 32, 16, _AVX2_DOTS, _SHUFFLE_256, saturate=_pack_256),
     InstructionSet("neon-dot", ("neon", "dotprod"), 16, 32, (*_NEON_DOTS, _SDOT), _TABLE_128, "w"),
     InstructionSet("neon", ("neon",), 16, 32, _NEON_DOTS, _TABLE_128, "w"),
 )

@@ -2,32 +2,23 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
-from qjax.kernels.cpu.ir import BOOL, Pointer, Value, join
+from qjax.kernels.cpu.ir import BOOL, Value
 from qjax.kernels.cpu.isa import InstructionSet
 
-SEARCH_WIDTH = 16
 
-
-def convert(x: Value, dtype: np.dtype) -> Value:
+def convert(isa: InstructionSet, x: Value, dtype: np.dtype) -> Value:
     """Floats saturate on their way to integers, and NaN becomes zero."""
     if x.dtype.kind != "f" or dtype.kind not in "iu":
         return x.astype(dtype)
     limits = np.iinfo(dtype.name)
     number = x.equals(x).select(x, 0).maximum(limits.min)
     if dtype.itemsize < 4:
-        return _narrow(number.minimum(limits.max).astype(np.int32), dtype)
+        return isa.saturate(number.minimum(limits.max).astype(np.int32), dtype)
     return (number >= limits.max).select(limits.max, number.astype(dtype))
-
-
-def _narrow(x: Value, dtype: np.dtype) -> Value:
-    # The clip changes nothing, but lets LLVM use saturating packs in place of shuffles.
-    limits = np.iinfo(dtype.name)
-    return x.maximum(limits.min).minimum(limits.max).astype(dtype)
 
 
 def _extreme(pick: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
@@ -67,7 +58,7 @@ def _shift(kind: str, shift: Callable[[Value, Value], Value]) -> Callable[[Value
     return emit
 
 
-def _product_bits(a: Value, b: Value, addend: Value, shift: int) -> Value:
+def product_bits(a: Value, b: Value, addend: Value, shift: int) -> Value:
     """`(a * b + addend) >> shift` at twice the width, for `addend >= 0`."""
     bits, wide = 8 * a.dtype.itemsize, f"{a.dtype.kind}{2 * a.dtype.itemsize}"
     if a.lanes % 2 or bits < 32:
@@ -120,84 +111,9 @@ EMITTERS: dict[str, Callable[..., Value]] = {
     "shift_left": _shift("u", operator.lshift),
     "shift_right_logical": _shift("u", operator.rshift),
     "shift_right_arithmetic": _shift("i", operator.rshift),
-    "mulhi": lambda a, b: _product_bits(a, b, a.like(0), 8 * a.dtype.itemsize),
-    "qjax_multiply_q31": lambda a, b, addend: _product_bits(a, b, addend, 31),
+    "mulhi": lambda a, b: product_bits(a, b, a.like(0), 8 * a.dtype.itemsize),
+    "qjax_multiply_q31": lambda a, b, addend: product_bits(a, b, addend, 31),
     "qjax_pack": lambda bits: bits.view(np.uint8),
     "qjax_multiply": operator.mul,
     "qjax_divide": lambda a, b: a.astype(np.float32) / b.astype(np.float32),
 }
-
-
-def take(isa: InstructionSet, table: Pointer, length: int, index: Value) -> Value:
-    """`table[index]`, for a table padded to a power of two of at least 16 entries."""
-    index = index.astype(np.int32).maximum(0).minimum(length - 1)
-    if (
-        table.element == BOOL
-        or table.element.itemsize > 1
-        or length > 256
-        or index.lanes % isa.vector_bytes
-    ):
-        return _each_lane(table.element, lambda position: table[position], index)
-
-    def from_registers(part: Value, start: int = 0, bits: int = 0) -> Value:
-        """Looks among the `2**bits` entries from `start`: 16 by a shuffle, more by halves."""
-        bits = bits or max(length - 1, 15).bit_length()
-        if bits == 4:
-            row = (table + start).load(16).resize(part.lanes)
-            found = part.code.call(isa.shuffle_bytes, table.element, part.lanes, row, part & 15)
-            return found.pinned(isa.register)
-        low, high = (from_registers(part, start + (n << bits - 1), bits - 1) for n in (0, 1))
-        is_high = (part.view(np.int16) << 8 - bits).view(np.int8) < 0
-        return is_high.select(high, low).pinned(isa.register)
-
-    return join([from_registers(part) for part in index.astype(np.uint8).split(isa.vector_bytes)])
-
-
-def search_tree(thresholds: Any, xp: Any) -> Any:
-    """Sorted rows of thresholds as the levels of a tree with `SEARCH_WIDTH` keys to a node.
-
-    A node's keys split what lies under it into one more part than there are keys. Rows are filled
-    up with their last threshold, so counts past their length mean all of it.
-    """
-    length, ways = thresholds.shape[-1], SEARCH_WIDTH + 1
-    keys = []
-    for span in _spans(length):
-        nodes = np.arange(length // (span * ways) + 1)[:, None] * span * ways
-        keys.append((nodes + span * np.arange(1, ways) - 1).ravel())
-    return xp.take(thresholds, np.minimum(np.concatenate(keys), length - 1), axis=-1)
-
-
-def count_reached(tree: Pointer, length: int, rows: Value, x: Value) -> Value:
-    """Searches the `search_tree` that starts at `rows`, one lane at a time and a node at a step."""
-
-    def search(row: Value, value: Value) -> Value:
-        level, node = tree + row, x.code.constant(0)
-        for span in _spans(length):
-            reached = value.resize(SEARCH_WIDTH) >= (level + node * SEARCH_WIDTH).load(SEARCH_WIDTH)
-            count = reached.view(np.uint16)[0].astype(np.int64).intrinsic("ctpop")
-            level += (length // (span * (SEARCH_WIDTH + 1)) + 1) * SEARCH_WIDTH
-            node = (node * (SEARCH_WIDTH + 1) + count).minimum(length // span)
-        return node.astype(np.int32)
-
-    return _each_lane(np.dtype(np.int32), search, rows, x)
-
-
-def _spans(length: int) -> list[int]:
-    """How many counts lie under one branch, at each level from the root down."""
-    spans = [1]
-    while spans[0] * (SEARCH_WIDTH + 1) <= length:
-        spans.insert(0, spans[0] * (SEARCH_WIDTH + 1))
-    return spans
-
-
-def _each_lane(dtype: np.dtype, function: Callable[..., Value], *vectors: Value) -> Value:
-    code, lanes = vectors[0].code, vectors[0].lanes
-    slots = [code.stack(vector.dtype, lanes) for vector in vectors]
-    for slot, vector in zip(slots, vectors, strict=True):
-        slot.store(vector)
-    results = code.stack(np.uint8 if dtype == BOOL else dtype, lanes).to(dtype)
-    together = min(lanes, 4)
-    for first in code.range(0, lanes, together):
-        for lane in (first + n for n in range(together)):
-            (results + lane).store(function(*(slot[lane] for slot in slots)))
-    return results.load(lanes)

@@ -37,23 +37,13 @@ class Panels:
         cls, isa: InstructionSet, encoding: Encoding, groups: int, kernel: Any, rows: int
     ) -> Iterator["Panels"]:
         channels, features = kernel.shape[-2], kernel.shape[-1] // groups
-        # Zero weights would spread NaN between groups, and binary ones cannot be zero.
-        can_merge = encoding.dot.depth > 1 and not encoding.dot.is_lookup
-        for merged in range(
-            1, isa.lanes // features + 1 if can_merge and features < isa.lanes else 2
-        ):
-            if groups % merged == 0:
-                for tile in Tile.choices(
-                    isa, encoding.dot, rows, features * merged, encoding.safe_steps
-                ):
-                    yield cls(
-                        encoding,
-                        tile,
-                        groups // merged,
-                        channels * merged,
-                        features * merged,
-                        merged,
-                    )
+        most = max(1, isa.lanes // features) if encoding.can_merge else 1
+        for merged in (n for n in range(1, most + 1) if groups % n == 0):
+            sizes = (groups // merged, channels * merged, features * merged)
+            for tile in encoding.tile.choices(
+                isa, encoding.dot, rows, sizes[-1], encoding.safe_steps
+            ):
+                yield cls(encoding, tile, *sizes, merged)
 
     @functools.cached_property
     def first_features(self) -> np.ndarray:
@@ -93,13 +83,12 @@ class Panels:
         if any(spare):
             runs = xp.pad(runs, [(0, 0), (0, spare[0]), (0, 0), (0, spare[1])])
         steps = runs.reshape(len(runs), -1, tile.dot.depth, count, runs.shape[-1])
-        return self.encoding.weights(steps.transpose(3, 0, 1, 4, 2), narrow)
+        return self.encoding.weights(steps.transpose(3, 0, 1, 4, 2), tile.lanes, narrow)
 
     def reduction(self, code: Code, run_starts: Any, length: int) -> Reduction:
         """The sum over runs of `length` consecutive inputs."""
         steps, stride = self.steps(length), self.tile.input_stride
-        limit = min(9 if steps % 2 else 4, self.tile.safe_steps or steps)
-        burst = max(n for n in range(1, limit + 1) if steps % n == 0)
+        burst = self.tile.burst(steps)
         starts = np.add.outer(run_starts, np.arange(0, steps, burst) * stride).ravel()
         return Reduction(code.table(starts), len(starts), burst, stride, self.step_size)
 
@@ -155,7 +144,7 @@ class Chunk:
     def each_panel(self) -> Iterator[tuple[Value, Value, Index]]:
         """Yields a panel's number, its first feature, and how far in its group's inputs are."""
         panels, tile = self.panels, self.panels.tile
-        group_stride = panels.channels * (4 if tile.dot.is_lookup else 1)
+        group_stride = panels.channels * tile.input_stride // tile.dot.depth
         for panel in self.start.code.range(self.start, self.stop):
             group = panel // math.ceil(panels.features / tile.width) if panels.groups > 1 else 0
             yield panel, self.first_features[panel], group * group_stride

@@ -1,8 +1,10 @@
 """The innermost loop of every dense product: a tile of sums held in registers."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -35,6 +37,11 @@ class Tile:
 
     Attributes:
         safe_steps: After this many steps, narrow running sums must be widened.
+        layers: How many pixels share each row's inputs. Each has sums of its own.
+        totals: The running sums for one vector of a row.
+        registers: The registers that those take.
+        together: A burst is best a multiple of this many steps.
+        widening: The cycles that widening them takes.
     """
 
     isa: InstructionSet
@@ -42,6 +49,11 @@ class Tile:
     rows: int
     width: int
     safe_steps: int | None = None
+    layers: ClassVar[int] = 1
+    totals: ClassVar[int] = 1
+    registers: ClassVar[int] = 1
+    together: ClassVar[int] = 1
+    widening: ClassVar[float] = 1.5
 
     @classmethod
     def choices(
@@ -50,14 +62,17 @@ class Tile:
         """The tiles that fit in the registers, for a product of at least this size."""
         lanes = cls(isa, dot, 1, 1).lanes
         for vectors in range(1, min(8, math.ceil(columns / lanes)) + 1):
-            most = min(_MOST_ROWS, rows, max(1, (isa.registers - 2) // vectors - 1))
+            fitting = ((isa.registers - 2) // vectors - 1) // cls.registers
+            most = min(_MOST_ROWS, math.ceil(rows / cls.layers), fitting)
+            # A single row's weights are used straight from memory.
+            most = max(most, vectors * cls.registers <= isa.registers - 2)
             for height in range(max(1, most - 2), most + 1):
                 yield cls(isa, dot, height, min(vectors * lanes, columns), safe_steps)
 
     @property
     def lanes(self) -> int:
         """The columns that one vector holds."""
-        return self.isa.vector_bytes if self.dot.is_lookup else self.isa.lanes
+        return self.isa.lanes
 
     @property
     def vectors(self) -> int:
@@ -66,22 +81,24 @@ class Tile:
     @property
     def input_stride(self) -> int:
         """The staged elements that one step reads for each row."""
-        return 16 if self.dot.is_lookup else self.dot.depth
+        return self.dot.depth
 
     def cycles(self, rows: int, columns: int, steps: int) -> float:
         """An estimate for a whole product."""
         size = self.rows * self.vectors
         latency = 4 if self.dot.accumulates else 1
         step = max(size * self.dot.cycles, 0.6 * (self.rows + self.vectors), latency)
-        flushes = (
-            math.ceil(steps / self.safe_steps) * self.lanes / self.isa.lanes
-            if self.safe_steps
-            else 0.5
-        )
-        tiles = math.ceil(rows / self.rows) * math.ceil(columns / self.width)
+        flushes = math.ceil(steps / self.safe_steps) if self.safe_steps else 0.5
+        tiles = math.ceil(rows / self.layers / self.rows) * math.ceil(columns / self.width)
         return tiles * (
-            steps * (step + 0.03 * (self.rows + self.vectors)) + flushes * 1.5 * size + 10
+            steps * (step + 0.03 * (self.rows + self.vectors)) + flushes * self.widening * size + 10
         )
+
+    def burst(self, steps: int) -> int:
+        """How many of a run's `steps` to unroll."""
+        limit = min(9 if steps % 2 else 4 * self.together, self.safe_steps or steps)
+        bursts = (n for n in range(limit, 0, -1) if steps % n == 0)
+        return min(bursts, key=lambda n: math.ceil(n / self.together) / n)
 
     def multiply(
         self,
@@ -91,15 +108,16 @@ class Tile:
         initial: Pointer | None,
         sums: Pointer,
         stride: int,
-        scale: int = 1,
+        layer_rows: int = 0,
     ) -> None:
-        """Writes `initial + scale * rows @ weights` to rows of `sums` that are `stride` apart.
+        """Writes `initial + rows @ weights` to rows of `sums` that are `stride` apart.
 
-        `initial` is one row for them all, `sums` itself, or `None` for zeros. Only a narrow step
-        takes a `scale`.
+        `initial` is one row for them all, `sums` itself, or `None` for zeros. Layers start
+        `layer_rows` rows apart.
         """
         code = sums.code
-        columns = [(n, min(self.lanes, self.width - n)) for n in range(0, self.width, self.lanes)]
+        whole = self.isa.lanes
+        columns = [(n, min(whole, self.width - n)) for n in range(0, self.width, whole)]
         places = [(row, column, lanes) for row in range(self.rows) for column, lanes in columns]
         zero = code.constant(
             0, self.dot.total, self.isa.vector_bytes // np.dtype(self.dot.total).itemsize
@@ -124,14 +142,19 @@ class Tile:
         bursts = math.ceil(reduction.bursts / rounds)
         for first in code.range(0, reduction.bursts, bursts):
             last = (first + bursts).minimum(reduction.bursts)
-            totals = self._reduce(rows, weights, reduction, [zero] * len(places), first, last)
+            zeros = [zero] * (self.rows * self.vectors * self.totals)
+            totals = iter(self._reduce(rows, weights, reduction, zeros, first, last))
             earlier = first.equals(0).select(initial, sums)
             earlier_stride = first.equals(0).select(initial_stride, stride)
-            for (row, column, lanes), total in zip(places, totals, strict=True):
-                so_far = (earlier + earlier_stride * row + column).load(lanes)
-                (sums + row * stride + column).store(
-                    so_far + self._widen(total).resize(lanes) * scale
-                )
+            for row, vector in np.ndindex(self.rows, self.vectors):
+                layers = self._widen([next(totals) for _ in range(self.totals)])
+                for layer, parts in enumerate(layers):
+                    own = row + layer * layer_rows
+                    for part, (column, lanes) in zip(
+                        parts, columns[vector * len(parts) :], strict=False
+                    ):
+                        so_far = (earlier + earlier_stride * own + column).load(lanes)
+                        (sums + own * stride + column).store(so_far + part.resize(lanes))
 
     def _reduce(
         self,
@@ -146,26 +169,32 @@ class Tile:
         per_vector = self.isa.vector_bytes // np.dtype(dot.weights).itemsize
         # Integer weights are packed in whole vectors; float ones may be read where they are.
         size = self.width if dot.depth == 1 else self.vectors * per_vector
+
+        def step(inputs: list[Pointer], packed: Pointer, values: list[Value], n: int) -> Any:
+            vectors = [
+                (packed + (n * reduction.weight_stride + column))
+                .load(min(per_vector, size - column))
+                .resize(per_vector)
+                .astype(dot.weights)
+                for column in range(0, size, per_vector)
+            ]
+            results: list[Value] = []
+            for pointer in inputs:
+                x = self._broadcast(pointer + n * reduction.input_stride)
+                results += self._step(values[len(results) :][: len(vectors)], x, vectors)
+            return results
+
         for burst in weights.code.range(first, last):
             start = reduction.starts[burst]
-            inputs = [row + start for row in rows]
             packed = weights + burst * (reduction.steps * reduction.weight_stride)
-            values = [total.value for total in totals]
-            for step in range(reduction.steps):
-                vectors = [
-                    (packed + (step * reduction.weight_stride + n))
-                    .load(min(per_vector, size - n))
-                    .resize(per_vector)
-                    .astype(dot.weights)
-                    for n in range(0, size, per_vector)
-                ]
-                for row, pointer in enumerate(inputs):
-                    x = self._broadcast(pointer + step * reduction.input_stride)
-                    own = slice(row * len(vectors), (row + 1) * len(vectors))
-                    values[own] = self._step(values[own], x, vectors)
+            own_step = functools.partial(step, [row + start for row in rows], packed)
+            values = self._burst([total.value for total in totals], own_step, reduction.steps)
             for total, value in zip(totals, values, strict=True):
                 total.value = value
         return [total.value for total in totals]
+
+    def _burst(self, totals: list[Value], step: Callable[..., Any], steps: int) -> list[Value]:
+        return functools.reduce(step, range(steps), totals)
 
     def _step(self, totals: list[Value], x: Value, vectors: list[Value]) -> list[Value]:
         """Two products and then their two additions keep the most execution ports busy."""
@@ -181,17 +210,18 @@ class Tile:
         return results
 
     def _broadcast(self, x: Pointer) -> Value:
-        if self.dot.is_lookup:
-            return x.load(16).resize(self.lanes)
         word = x if self.dot.depth == 1 else x.to(np.int32)
         return word.load().resize(self.lanes).view(self.dot.x)
 
-    def _widen(self, total: Value) -> Value:
-        """Narrow running sums as int32: bytes are a column each, 16-bit sums two to a column."""
-        if self.dot.is_lookup:
-            return total.astype(np.int32)
-        words = next(dot for dot in self.isa.dots if dot.x == np.int16)
-        return words.multiply(total.code.constant(0, np.int32, self.lanes), total, total.like(1))
+    def _widen(self, totals: Sequence[Value]) -> list[list[Value]]:
+        """One vector's narrow running sums, as each layer's int32 vectors."""
+        return [[self._add_pairs(totals[0], 1, 1)]]
+
+    def _add_pairs(self, words: Value, even: int, odd: int) -> Value:
+        """Sums each two 16-bit lanes, with those factors."""
+        dot = next(dot for dot in self.isa.dots if dot.x == np.int16)
+        zero = words.code.constant(0, np.int32, self.isa.lanes)
+        return dot.multiply(zero, words, zero.like(even | odd << 16).view(np.int16))
 
 
 def first_columns(groups: int, columns: int, width: int) -> np.ndarray:

@@ -8,7 +8,7 @@ from jax import lax
 
 from qjax import kernels, ops
 from qjax.kernels.cpu.operations import EMITTERS
-from qjax.kernels.program import OPERATIONS, TABLE_OPERATIONS
+from qjax.kernels.program import OPERATIONS, ROW_REDUCTIONS, TABLE_OPERATIONS
 from tests import oracles
 
 pytestmark = pytest.mark.usefixtures("on_each_instruction_set")
@@ -55,7 +55,7 @@ def test_operations_agree_with_xla_in_the_corners(dtype):
 
 
 def test_every_operation_has_an_emitter():
-    special = {"convert_element_type", "bitcast_convert_type", *TABLE_OPERATIONS}
+    special = {"convert_element_type", "bitcast_convert_type", *TABLE_OPERATIONS, *ROW_REDUCTIONS}
     assert set(EMITTERS) == set(OPERATIONS) - special
 
 
@@ -74,9 +74,43 @@ def test_channel_sums(rng):
     np.testing.assert_array_equal(sums, [x.sum((0, 1)), (x * x).sum((0, 1))])
 
 
-@pytest.mark.parametrize(("length", "dtype"), [(256, np.int8), (5, np.uint8), (513, np.int16)])
+@pytest.mark.parametrize("length", [1, 3, 12, 101])
+def test_row_reductions(rng, length):
+    x = rng.integers(0, 2**31 // length, (70, 3, length), np.uint32)
+    x[0] = 2**31 - 1
+
+    def passes(x):
+        below = kernels.row_max(x) - x
+        total = kernels.row_sum(below >> 1) + 7
+        return below ^ total, total, kernels.row_sum(x)
+
+    below = x.max(-1, keepdims=True) - x
+    total = (below >> 1).sum(-1, keepdims=True) + 7
+    expected = (below ^ total, total, np.minimum(x.sum(-1, keepdims=True), 2**31 - 1))
+    for result, wanted in zip(kernels.pointwise(passes, x), expected, strict=True):
+        np.testing.assert_array_equal(result, np.uint32(wanted), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16])
+def test_clipping_before_narrowing(rng, dtype):
+    x, limits = rng.integers(-(2**31), 2**31, 999, np.int32) >> np.arange(999) % 32, np.iinfo(dtype)
+
+    def narrow(x):
+        return [jnp.clip(x, limits.min + n, limits.max).astype(dtype) for n in (-1, 0, 1)]
+
+    for n, result in enumerate(kernels.pointwise(narrow, np.int32(x)), -1):
+        np.testing.assert_array_equal(result, x.clip(limits.min + n, limits.max).astype(dtype))
+
+
+@pytest.mark.parametrize(
+    ("length", "dtype"),
+    [(256, np.int8), (5, np.uint8), (40, np.int8), (300, np.int8), (513, np.int16), (9, bool)],
+)
 def test_take(rng, length, dtype):
-    table, index = rng.integers(0, 999, length).astype(dtype), np.arange(-9, 600, dtype=np.int32)
+    table, index = (
+        rng.integers(0, 2 if dtype is bool else 999, length).astype(dtype),
+        np.arange(-9, 600, dtype=np.int32),
+    )
     result = kernels.pointwise(lambda index: kernels.take(table, index), index)
     np.testing.assert_array_equal(result, table.take(index, mode="clip"))
 
