@@ -1,3 +1,4 @@
+import dataclasses
 import pickle
 
 import jax
@@ -6,7 +7,7 @@ import pytest
 
 import qjax
 from qjax import steps
-from qjax.network import Network, Node, Tensor
+from qjax.network import Network, Node, Tensor, slicing
 from tests import oracles
 
 INT8 = qjax.Int(8)
@@ -61,6 +62,17 @@ def test_as_an_argument_under_vmap_exported_and_pickled(network, case):
         pickle.loads(pickle.dumps(network)).run_integer(codes),
     ]
     np.testing.assert_array_equal(results, [output] * len(results))
+
+
+@pytest.mark.parametrize("batch", [12, 14])
+def test_a_large_batch_runs_in_slices(network, rng, monkeypatch, batch):
+    codes = oracles.codes(rng, INT8, (batch, 9, 8))
+    expected = network.run_integer(codes)
+    monkeypatch.setattr(slicing, "_SLICE_BYTES", 4 * 9 * 8)
+    sliced = dataclasses.replace(network)
+    is_looped = "scan" in str(jax.make_jaxpr(sliced.run_integer)(codes))
+    assert is_looped == (jax.default_backend() == "cpu" and jax.device_count() == 1)
+    np.testing.assert_array_equal(sliced.run_integer(codes), expected, strict=True)
 
 
 def test_elementwise_steps_run_inside_the_kernel_before_them(network, case):

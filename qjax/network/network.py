@@ -9,8 +9,8 @@ from typing import Any
 import jax
 
 from qjax.arrays import as_array, is_integer, require_codes
-from qjax.network.execution import execute
 from qjax.network.graph import Node, Tensor
+from qjax.network.slicing import execute_in_slices
 from qjax.steps.base import static
 
 
@@ -138,7 +138,7 @@ def _compile(
     def network(*values: jax.Array) -> Any:
         arrays = zip(inputs, _checked(inputs, values), strict=True)
         feeds = {tensor.name: array for tensor, array in arrays}
-        return collect(execute(nodes, feeds, names))
+        return collect(execute_in_slices(nodes, feeds, names))
 
     # Where the dtype proves the values valid, checks run only when a new shape is traced.
     proofs = [each.dtype if each.fills_dtype else object for each in inputs]

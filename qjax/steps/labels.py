@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from qjax import kernels, ops, targets
-from qjax.arrays import is_traced, on_host
+from qjax.arrays import is_integer, is_traced, on_host
 from qjax.formats import Format, Int
 from qjax.ops.functions import on_numpy
 from qjax.ops.requantize import saturate
@@ -110,6 +110,9 @@ class ArgMax(Step):
     keepdims: bool = static(default=False)
 
     def __call__(self, x: Any) -> jax.Array:
+        if is_integer(x) and x.dtype.itemsize < 4 and self.axis in (-1, x.ndim - 1):
+            labels = ops.top_labels(x, 1)  # Many times faster than XLA's.
+            return labels if self.keepdims else labels[..., 0]
         return jnp.argmax(x, self.axis, keepdims=self.keepdims).astype(jnp.int32)
 
 

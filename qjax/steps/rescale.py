@@ -62,9 +62,8 @@ class Rescale(Elementwise):
     def apply(self, x: Any) -> jax.Array:
         rounding = self.rounding
         # Where the bounds clip all negative sums, how their ties round cannot matter.
-        is_known = self.bounds and not is_traced(self.bounds, self.zero_point)
-        if rounding == "double" and is_known and np.all(self.bounds[0] >= self.zero_point):
-            rounding = "double_ceil"
+        if rounding == "double" and self.bounds and not is_traced(self.bounds, self.zero_point):
+            rounding = "double_ceil" if np.all(self.bounds[0] >= self.zero_point) else rounding
         codes = ops.requantize(
             x if self.offset is None else x.astype(jnp.int32) - self.offset,
             self.multiplier,

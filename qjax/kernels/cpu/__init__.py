@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from qjax.kernels.cpu import elementwise, isa, kernel_gradient, lanewise, rows
+from qjax.kernels.cpu import depthwise, elementwise, isa, kernel_gradient, lanewise, rows
 from qjax.kernels.cpu.blocks import axes_of
 from qjax.kernels.cpu.call import Call
 from qjax.kernels.cpu.direct import Direct, Problem
@@ -48,7 +48,7 @@ def generate(call: Call, kernel: Kernel, operands: Sequence[Any]) -> list[jax.Ar
         source, axes, source.result(*own).shape, x, weights, own[2], own[3], program, others
     )
     if source.groups > 1 and source.groups == weights.shape[-1] == x.shape[-1]:
-        return lanewise.depthwise(call, problem)
+        return depthwise.generate(call, problem)
     plans: Any = itertools.chain(Direct.choices(call, problem), Winograd.choices(call, problem))
     best = min(plans, key=lambda plan: plan.schedule(call), default=None)
     return best and best.generate(call)

@@ -41,6 +41,11 @@ class Problem:
     def channels(self) -> int:
         return self.kernel.shape[-2] * self.conv.groups
 
+    @property
+    def has_byte_weights(self) -> bool:
+        low, high = weight_range(self.conv)
+        return low >= -128 and high <= 127
+
     def schedule(
         self, call: Call, blocks: int, parts: int, work: float, weights: int, others: int
     ) -> Schedule:
@@ -98,7 +103,8 @@ class Direct:
         staged = math.prod(block.staged_shape) * problem.channels * step_bytes // tile.dot.depth
         finishing = cycles_per_element(problem.program, call.isa.lanes) * problem.shape[-1]
         work = (panels.cycles(pixels, steps) + pixels * finishing) / self.parts
-        work *= 1 + 0.05 * math.log2(max(1, 16 * staged / CACHE_BYTES))
+        work *= 1 + 0.05 * math.log2(max(1, 4 * staged / CACHE_BYTES))
+        work += panels.bytes(steps) / self.parts / 128  # Each task reads them into the first cache.
         return problem.schedule(
             call, self.stacks, self.parts, work + staged / 16, panels.bytes(steps), CACHE_BYTES // 2
         )
@@ -116,7 +122,7 @@ class Direct:
         narrow = (
             tile.dot.weights == np.int16
             and block.pixels <= 2 * tile.rows
-            and _fits_byte(problem.conv)
+            and problem.has_byte_weights
         )
         packed = panels.pack(problem.kernel.reshape(len(runs), -1, features), narrow)
         weights, panel_size = call.input(packed), packed.size // len(packed)
@@ -145,6 +151,9 @@ class Direct:
                 count = (block.pixels - first).minimum(batch)
                 for panel, feature, group in chunk.each_panel():
                     for row in code.range(0, count, tile.rows):
+                        for layer, n in np.ndindex(tile.layers, tile.rows):
+                            pixel = block.first_pixel(origin(layer)) + first + row + n
+                            epilogue.prefetch(pixel * features + feature, tile.width)
                         tile.multiply(
                             [inputs + group + (pixels + first + row)[n] for n in range(tile.rows)],
                             weights + panel * panel_size,
@@ -174,8 +183,3 @@ def _folded_taps(axes: Sequence[Axis], panels: Panels) -> int:
 def _steps(axes: Sequence[Axis], panels: Panels) -> int:
     folded = _folded_taps(axes, panels)
     return math.prod(axis.taps for axis in axes) // folded * panels.steps(folded * panels.channels)
-
-
-def _fits_byte(conv: Conv) -> bool:
-    low, high = weight_range(conv)
-    return low >= -128 and high <= 127

@@ -129,6 +129,12 @@ class Epilogue:
         ]
         return _Operand(self.call.input(array), period, strides)
 
+    def prefetch(self, start: Value, length: int) -> None:
+        """Fetches the results' memory for a span, so that a source can work meanwhile."""
+        if not self.program.packs:
+            for result in self.results:
+                (result + start).prefetch(length)
+
     def reader(self, row: Value, start: Value) -> Callable[[int, Value, int], Value]:
         """A function that loads some lanes of an operand, at an offset from `start` in `row`."""
         starts: dict[int, Any] = {}
@@ -190,7 +196,7 @@ class Epilogue:
             case "saturate":
                 return self.call.isa.saturate(inputs[0], step.dtype)
             case "multiply_high":
-                return operations.product_bits(*inputs, shift=32)
+                return operations.multiply_high(self.call.isa, *inputs)
             case "bitcast_convert_type":
                 return inputs[0].view(step.dtype)
             case "qjax_take" | "qjax_count_reached":

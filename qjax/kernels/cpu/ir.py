@@ -42,7 +42,13 @@ def _comparison(operator: str) -> Any:
 
 
 class Value:
-    """A scalar or vector with a NumPy dtype. Integers wrap; `//` and `%` are unsigned."""
+    """A scalar or vector with a NumPy dtype. Integers wrap; `//` and `%` are unsigned.
+
+    Attributes:
+        source: Where it was loaded from, if it was.
+    """
+
+    source: "Pointer | None" = None
 
     def __init__(self, code: "Code", value: ir.Value, dtype: DTypeLike) -> None:
         self.code, self.ir, self.dtype = code, value, np.dtype(dtype)
@@ -190,6 +196,7 @@ class Pointer(Value):
         if self.element == ADDRESS:
             return Pointer(self.code, loaded, np.uint8)
         value = Value(self.code, loaded, self._stored)
+        value.source = self
         return value.astype(BOOL) if self.element == BOOL else value
 
     def __getitem__(self, offset: Index) -> Any:
@@ -200,6 +207,12 @@ class Pointer(Value):
             value = self.code.constant(value, self.element)
         stored = value.astype(np.uint8) if value.dtype == BOOL else value
         self.code.builder.store(stored.ir, self.ir, align=1)
+
+    def prefetch(self, count: int) -> None:
+        """Starts loading the whole cache lines among `count` elements. Any address will do."""
+        hints = [self.code.constant(n, np.int32) for n in (0, 2, 1)]
+        for line in range(0, count * self.element.itemsize - 63, 64):
+            self.code.call("llvm.prefetch.p0", None, 0, self.to(np.uint8) + line, *hints)
 
     def fetch_add(self, amount: Index) -> Value:
         """Adds atomically, ordering other accesses both ways, and returns the old value."""

@@ -79,6 +79,12 @@ class InstructionSet:
         """32-bit lanes in a vector."""
         return self.vector_bytes // 4
 
+    def add_pairs(self, words: Value, even: int, odd: int) -> Value:
+        """Sums each two 16-bit lanes into 32 bits, with those factors."""
+        dot = next(dot for dot in self.dots if dot.x == np.int16)
+        zero = words.code.constant(0, np.int32, self.lanes)
+        return dot.multiply(zero, words, zero.like(even | odd << 16).view(np.int16))
+
 
 def product(name: str) -> Callable[..., Value]:
     """A `Dot.multiply` that calls an LLVM intrinsic of two operands."""

@@ -126,6 +126,7 @@ class _Plan:
                 own = gradients + block.first_pixel(origin) * features + feature
                 for pixel in code.range(0, count):
                     (panel + pixel * width).store((own + pixel * features).load(width))
+                    (own + (pixel + block.pixels) * features).prefetch(width)
                 group = inputs + feature // columns * channels
                 for row in code.range(0, len(row_starts), sums.height):
                     addresses = [group + (rows + row)[n] for n in range(sums.height)]

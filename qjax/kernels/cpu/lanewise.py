@@ -1,9 +1,9 @@
-"""Depthwise convolution and pooling, in which each lane of a vector is a channel of its own."""
+"""The loop nest of pools and depthwise convolution, in which channels never mix."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -11,8 +11,6 @@ import numpy as np
 from qjax.kernels.cpu import operations
 from qjax.kernels.cpu.blocks import Axis, Block, Conversion, Staging, dot, nested, offsets
 from qjax.kernels.cpu.call import CACHE_BYTES, Call, Schedule
-from qjax.kernels.cpu.direct import Problem
-from qjax.kernels.cpu.encoding import largest_sum
 from qjax.kernels.cpu.epilogue import Epilogue, cycles_per_element
 from qjax.kernels.cpu.ir import Index, Pointer, Value, Variable
 from qjax.kernels.program import Program
@@ -22,37 +20,82 @@ _TOTALS = 8  # Vectors of running totals: enough to hide a step's latency.
 _MOST_UNROLLED_TAPS = 7
 
 
-@dataclasses.dataclass(frozen=True)
-class _Reducer:
-    """`total = step(total, x, weight)` over a window, from `initial`; all of them in `dtype`."""
+class Reducer(Protocol):
+    """Reduces the windows of a tile: some pixels along the last axis, by some channels."""
 
+    def cycles(self, taps: int, channels: int, length: int) -> float:
+        """An estimate for one pixel of a row of `length`."""
+
+    def tile(self, channels: int, length: int) -> tuple[int, int]:
+        """The tile's pixels and channels."""
+
+    def staging(self, block: Block, channels: int) -> Staging: ...
+
+    def reduce(
+        self, staging: Staging, inputs: Pointer, channel: Value, pixels: int, lanes: int
+    ) -> list[Value]:
+        """Each pixel's results for the channels from `channel`, whose first tap is `inputs`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TapByTap:
+    """`total = step(total, x, weight)` from `initial`, in `dtype`, with a channel in each lane."""
+
+    call: Call
+    x: Pointer
+    fill: Value
     dtype: np.dtype
     initial: float
     step: Callable[[Value, Value, Any], Value]
     result: Callable[[Value, Value], Value]
     weights: Pointer | None = None
 
+    @property
+    def _lanes(self) -> int:
+        return self.call.isa.vector_bytes // self.dtype.itemsize
 
-def depthwise(call: Call, problem: Problem) -> list[jax.Array]:
-    conv, kernel, bias = problem.conv, problem.kernel, problem.bias
-    x, fill = call.input(problem.x), call.input(problem.zero_point).load()
-    # Floats have the one fused multiply-add, and hold integers exactly up to 2**24.
-    reach = conv.x_format and max(-conv.x_format.min, conv.x_format.max)
-    dtype = np.dtype(
-        np.int32 if reach and largest_sum(conv, kernel, reach) >= 2**24 else np.float32
-    )
-    weights = kernel.reshape(-1, kernel.shape[-1])
-    biases = call.input(bias - problem.zero_point * weights.sum(0, dtype=bias.dtype))
-    reducer = _Reducer(
-        dtype,
-        0,
-        lambda total, x, w: x.intrinsic("fma", w, total) if dtype.kind == "f" else total + x * w,
-        lambda total, channel: total.astype(bias.dtype) + (biases + channel).load(total.lanes),
-        call.input(weights.astype(dtype)),
-    )
-    return _generate(
-        call, reducer, problem.axes, x, fill, problem.program, problem.others, problem.shape
-    )
+    def cycles(self, taps: int, channels: int, length: int) -> float:
+        vectors = math.ceil(channels / self._lanes)
+        return 0.7 * taps * max(vectors, _TOTALS / length)
+
+    def tile(self, channels: int, length: int) -> tuple[int, int]:
+        pixels = math.ceil(length / math.ceil(length / _TOTALS))
+        lanes = 1 << min(channels, self._lanes * (_TOTALS // pixels)).bit_length() - 1
+        return pixels, channels if lanes < channels < self._lanes else lanes
+
+    def staging(self, block: Block, channels: int) -> Staging:
+        lanes = self.call.isa.vector_bytes // self.x.element.itemsize
+        copy = Conversion(lambda x: x, self.fill.astype(self.x.element).resize(lanes), lanes)
+        return Staging(self.call, block, self.x, channels, copy, in_place=True)
+
+    def reduce(
+        self, staging: Staging, inputs: Pointer, channel: Value, pixels: int, lanes: int
+    ) -> list[Value]:
+        code, (*outer, last) = inputs.code, (axis.taps for axis in staging.block.axes)
+        unrolled = last if last <= _MOST_UNROLLED_TAPS else 1
+        runs = offsets([*outer, last // unrolled], staging.tap_strides)
+        # Neighbouring pixels share inputs, which are loaded and converted once.
+        readers: dict[int, list[tuple[int, int]]] = {}
+        for pixel, tap in np.ndindex(pixels, unrolled):
+            offset = pixel * staging.pixel_strides[-1] + tap * staging.tap_strides[-1]
+            readers.setdefault(offset, []).append((pixel, tap))
+
+        totals = [Variable(code.constant(self.initial, self.dtype, lanes)) for _ in range(pixels)]
+        for run in code.range(0, len(runs)) if len(runs) > 3 else range(len(runs)):
+            start: Index = code.table(runs)[run] if isinstance(run, Value) else int(runs[run])
+            weights = [
+                self.weights
+                and (self.weights + channel + (run * unrolled + tap) * staging.channels).load(lanes)
+                for tap in range(unrolled)
+            ]
+            values = [total.value for total in totals]
+            for offset, uses in sorted(readers.items()):
+                value = (inputs + start + offset).load(lanes).astype(self.dtype)
+                for pixel, tap in uses:
+                    values[pixel] = self.step(values[pixel], value, weights[tap])
+            for total, value in zip(totals, values, strict=True):
+                total.value = value
+        return [self.result(total.value, channel) for total in totals]
 
 
 def pool(
@@ -64,93 +107,48 @@ def pool(
     program: Program,
     others: Sequence[Any],
 ) -> list[jax.Array]:
-    dtype, start, step = fill.dtype, 0.0, operations.EMITTERS["add"]
+    dtype, start = fill.dtype, 0.0
     if source.reducer == "max":
-        start, step = (
-            np.iinfo(dtype).min if dtype.kind in "iu" else -np.inf,
-            operations.EMITTERS["max"],
-        )
+        start = np.iinfo(dtype).min if dtype.kind in "iu" else -np.inf
     elif x.dtype.itemsize == 1 and dtype == np.int32 and source.window.taps <= 128:
         dtype = np.dtype(np.int16)
-    reducer = _Reducer(
+    step = operations.EMITTERS["max" if source.reducer == "max" else "add"]
+    reducer = TapByTap(
+        call,
+        call.input(x),
+        call.input(fill).load(),
         dtype,
         start,
         lambda total, x, _: step(total, x),
         lambda total, channel: total.astype(fill.dtype),
     )
-    shape = source.result(x, fill).shape
-    return _generate(
-        call, reducer, axes, call.input(x), call.input(fill).load(), program, others, shape
-    )
+    return generate(call, reducer, axes, program, others, source.result(x, fill).shape)
 
 
-def _generate(
+def generate(
     call: Call,
-    reducer: _Reducer,
+    reducer: Reducer,
     axes: tuple[Axis, ...],
-    x: Pointer,
-    fill: Value,
     program: Program,
     others: Sequence[Any],
     shape: tuple[int, ...],
 ) -> list[jax.Array]:
-    code, channels, last = call.code, shape[-1], axes[-1]
-    natural = call.isa.vector_bytes // reducer.dtype.itemsize
-    steps = math.prod(axis.taps for axis in axes) * math.ceil(channels / natural)
-    pixel_cycles = 0.7 * steps + channels * cycles_per_element(program, call.isa.lanes)
+    """The call's first input is the array that the windows slide over."""
+    code, channels, taps = call.code, shape[-1], math.prod(axis.taps for axis in axes)
+    finishing = channels * cycles_per_element(program, call.isa.lanes)
 
     def schedule(block: Block) -> Schedule:
-        staged = math.prod(block.staged_shape) * channels * x.element.itemsize
-        narrow = max(1, _TOTALS / min(block.shape[-1] * math.ceil(channels / natural), _TOTALS))
-        work = (
-            block.pixels
-            * pixel_cycles
-            * narrow
-            * (1 + 0.05 * math.log2(max(1, 16 * staged / CACHE_BYTES)))
-        )
+        staged = math.prod(block.staged_shape) * channels * call.inputs[0].dtype.itemsize
+        work = block.pixels * (reducer.cycles(taps, channels, block.shape[-1]) + finishing)
+        work *= 1 + 0.05 * math.log2(max(1, 16 * staged / CACHE_BYTES))
         return call.schedule(block.count, work + staged / 24)
 
     block = min(Block.choices(axes), key=schedule)
     *rows, length = block.shape
-    # A tile is `pixels` along the last axis, which share inputs, by `lanes` channels.
-    pixels = math.ceil(length / math.ceil(length / _TOTALS))
-    lanes = 1 << min(channels, natural * (_TOTALS // pixels)).bit_length() - 1
-    lanes = channels if lanes < channels < natural else lanes
-    copy = call.isa.vector_bytes // x.element.itemsize
-    conversion = Conversion(lambda value: value, fill.astype(x.element).resize(copy), copy)
-    staging = Staging(call, block, x, channels, conversion, in_place=True)
-
-    unrolled = last.taps if last.taps <= _MOST_UNROLLED_TAPS else 1
-    window = [axis.taps for axis in axes[:-1]] + [last.taps // unrolled]
-    runs = offsets(window, staging.tap_strides)
-    run_starts = code.table(runs)
+    (pixels, lanes), staging = reducer.tile(channels, length), reducer.staging(block, channels)
     batch = length if length * channels <= 4096 else pixels
     sums = call.scratch(program.instructions[0].dtype, batch, channels)
     epilogue = Epilogue(call, program, [None, *others], shape, [batch * channels])
-
-    def reduce(inputs: Pointer, channel: Value) -> list[Value]:
-        totals = [
-            Variable(code.constant(reducer.initial, reducer.dtype, lanes)) for _ in range(pixels)
-        ]
-        for run in code.range(0, len(runs)) if len(runs) > 3 else range(len(runs)):
-            start: Index = run_starts[run] if isinstance(run, Value) else int(runs[run])
-            weights = [
-                reducer.weights
-                and (reducer.weights + channel + (run * unrolled + tap) * channels).load(lanes)
-                for tap in range(unrolled)
-            ]
-            readers: dict[int, list[tuple[int, int]]] = {}
-            for pixel, tap in np.ndindex(pixels, unrolled):
-                offset = pixel * staging.pixel_strides[-1] + tap * staging.tap_strides[-1]
-                readers.setdefault(offset, []).append((pixel, tap))
-            values = [total.value for total in totals]
-            for offset, uses in sorted(readers.items()):
-                value = (inputs + start + offset).load(lanes).astype(reducer.dtype)
-                for pixel, tap in uses:
-                    values[pixel] = reducer.step(values[pixel], value, weights[tap])
-            for total, value in zip(totals, values, strict=True):
-                total.value = value
-        return [reducer.result(total.value, channel) for total in totals]
 
     origin = block.origin(call.task)
     staged = staging.stage(origin)
@@ -160,7 +158,8 @@ def _generate(
             for pixel in code.cover(batch, pixels):
                 inputs = staged + dot([*index, first + pixel], staging.pixel_strides)
                 for channel in code.cover(channels, lanes):
-                    for n, total in enumerate(reduce(inputs + channel, channel)):
+                    totals = reducer.reduce(staging, inputs + channel, channel, pixels, lanes)
+                    for n, total in enumerate(totals):
                         (sums + pixel * channels + channel + n * channels).store(total)
             start = block.first_pixel(origin) + dot(index, row_pixels) + first
             epilogue.span(start * channels, batch * channels, sums)

@@ -67,7 +67,7 @@ class _LookupTile(Tile):
         first = plain - (second << 4) & 255
         # A match is worth two more than a mismatch.
         return [
-            [self._add_pairs(words, *factors) for factors in ((2, 0), (0, 2)) for words in pixel]
+            [self.isa.add_pairs(words, *factors) for factors in ((2, 0), (0, 2)) for words in pixel]
             for pixel in ((first, third), (second, fourth))
         ]
 
@@ -94,7 +94,7 @@ class Lookup(Encoding):
         return super().bias(bias, zero_point, kernel) - math.prod(kernel.shape[:-1])
 
     def weights(self, steps: Any, lanes: int, narrow: bool) -> Any:
-        nibbles = sum((steps[..., bit] > 0).astype(np.uint8) << bit for bit in range(_SIGNS))
+        nibbles: Any = sum((steps[..., bit] > 0).astype(np.uint8) << bit for bit in range(_SIGNS))
         # Widening takes every fourth byte, and those must be consecutive features.
         return nibbles.reshape(*nibbles.shape[:-1], -1, 4, lanes // 4).swapaxes(-1, -2)
 

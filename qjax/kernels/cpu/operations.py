@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from llvmlite import ir
 
-from qjax.kernels.cpu.ir import BOOL, Value
+from qjax.kernels.cpu.ir import BOOL, Value, join
 from qjax.kernels.cpu.isa import InstructionSet
 
 
@@ -58,20 +58,36 @@ def _shift(kind: str, shift: Callable[[Value, Value], Value]) -> Callable[[Value
     return emit
 
 
-def product_bits(a: Value, b: Value, addend: Value, shift: int) -> Value:
+def multiply_high(isa: InstructionSet, a: Value, b: Value, addend: Value) -> Value:
+    """`(a * b + addend) >> 32` on int32."""
+    if b.source is None or b.lanes % isa.lanes:
+        return _product_bits(a, b, addend, 32)
+    # x86 can copy a float's odd lanes while it loads them, which frees a shuffle unit.
+    again = b.source.pinned("r").to(np.float32).load(b.lanes).split(isa.lanes)
+    odd = join([_odd_lanes(part).pinned(isa.register) for part in again]).view(b.dtype)
+    return _product_bits(a, b, addend, 32, odd)
+
+
+def _product_bits(
+    a: Value, b: Value, addend: Value, shift: int, odd_b: Value | None = None
+) -> Value:
     """`(a * b + addend) >> shift` at twice the width, for `addend >= 0`."""
     bits, wide = 8 * a.dtype.itemsize, f"{a.dtype.kind}{2 * a.dtype.itemsize}"
     if a.lanes % 2 or bits < 32:
         return ((a.astype(wide) * b.astype(wide) + addend.astype(wide)) >> shift).astype(a.dtype)
     # x86 multiplies the even lanes, so the odd ones are moved there and back.
-    odd_lanes = [lane | 1 for lane in range(a.lanes)]
+    moved = (_odd_lanes(a), odd_b or _odd_lanes(b), _odd_lanes(addend))
     even, odd = (
         (x.view(wide) << bits >> bits) * (y.view(wide) << bits >> bits)
         + (z.view(wide) & 2**bits - 1)
-        for x, y, z in ((a, b, addend), [each.shuffle(odd_lanes) for each in (a, b, addend)])
+        for x, y, z in ((a, b, addend), moved)
     )
     even, odd = (even.view(np.uint64) >> shift).view(a.dtype), (odd << bits - shift).view(a.dtype)
     return even.shuffle([lane + a.lanes * (lane % 2) for lane in range(a.lanes)], odd)
+
+
+def _odd_lanes(x: Value) -> Value:
+    return x.shuffle([lane | 1 for lane in range(x.lanes)])
 
 
 def _select(which: Value, *cases: Value) -> Value:
@@ -111,8 +127,8 @@ EMITTERS: dict[str, Callable[..., Value]] = {
     "shift_left": _shift("u", operator.lshift),
     "shift_right_logical": _shift("u", operator.rshift),
     "shift_right_arithmetic": _shift("i", operator.rshift),
-    "mulhi": lambda a, b: product_bits(a, b, a.like(0), 8 * a.dtype.itemsize),
-    "qjax_multiply_q31": lambda a, b, addend: product_bits(a, b, addend, 31),
+    "mulhi": lambda a, b: _product_bits(a, b, a.like(0), 8 * a.dtype.itemsize),
+    "qjax_multiply_q31": lambda a, b, addend: _product_bits(a, b, addend, 31),
     "qjax_pack": lambda bits: bits.view(np.uint8),
     "qjax_multiply": operator.mul,
     "qjax_divide": lambda a, b: a.astype(np.float32) / b.astype(np.float32),

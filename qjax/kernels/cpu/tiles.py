@@ -12,6 +12,7 @@ from qjax.kernels.cpu.ir import Index, Pointer, Value, Variable
 from qjax.kernels.cpu.isa import Dot, InstructionSet
 
 _MOST_ROWS = 8  # Each row's address takes a general register.
+_PANEL_BYTES = 20_000  # Larger panels stream from the second-level cache.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +89,8 @@ class Tile:
         size = self.rows * self.vectors
         latency = 4 if self.dot.accumulates else 1
         step = max(size * self.dot.cycles, 0.6 * (self.rows + self.vectors), latency)
+        if steps * self.vectors * self.isa.vector_bytes > _PANEL_BYTES:
+            step = max(step, 1.6 * self.vectors)
         flushes = math.ceil(steps / self.safe_steps) if self.safe_steps else 0.5
         tiles = math.ceil(rows / self.layers / self.rows) * math.ceil(columns / self.width)
         return tiles * (
@@ -96,7 +99,7 @@ class Tile:
 
     def burst(self, steps: int) -> int:
         """How many of a run's `steps` to unroll."""
-        limit = min(9 if steps % 2 else 4 * self.together, self.safe_steps or steps)
+        limit = min(max(9, 4 * self.together), self.safe_steps or steps)
         bursts = (n for n in range(limit, 0, -1) if steps % n == 0)
         return min(bursts, key=lambda n: math.ceil(n / self.together) / n)
 
@@ -143,11 +146,11 @@ class Tile:
         for first in code.range(0, reduction.bursts, bursts):
             last = (first + bursts).minimum(reduction.bursts)
             zeros = [zero] * (self.rows * self.vectors * self.totals)
-            totals = iter(self._reduce(rows, weights, reduction, zeros, first, last))
+            narrow = iter(self._reduce(rows, weights, reduction, zeros, first, last))
             earlier = first.equals(0).select(initial, sums)
             earlier_stride = first.equals(0).select(initial_stride, stride)
             for row, vector in np.ndindex(self.rows, self.vectors):
-                layers = self._widen([next(totals) for _ in range(self.totals)])
+                layers = self._widen([next(narrow) for _ in range(self.totals)])
                 for layer, parts in enumerate(layers):
                     own = row + layer * layer_rows
                     for part, (column, lanes) in zip(
@@ -215,13 +218,7 @@ class Tile:
 
     def _widen(self, totals: Sequence[Value]) -> list[list[Value]]:
         """One vector's narrow running sums, as each layer's int32 vectors."""
-        return [[self._add_pairs(totals[0], 1, 1)]]
-
-    def _add_pairs(self, words: Value, even: int, odd: int) -> Value:
-        """Sums each two 16-bit lanes, with those factors."""
-        dot = next(dot for dot in self.isa.dots if dot.x == np.int16)
-        zero = words.code.constant(0, np.int32, self.isa.lanes)
-        return dot.multiply(zero, words, zero.like(even | odd << 16).view(np.int16))
+        return [[self.isa.add_pairs(totals[0], 1, 1)]]
 
 
 def first_columns(groups: int, columns: int, width: int) -> np.ndarray:

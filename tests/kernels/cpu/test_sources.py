@@ -28,6 +28,9 @@ CONVOLUTIONS = {
     "sums that are widened": ((1, 5, 5, 301), (2, 2, 301, 19), 1, 1, INT4, INT4),
     "binary": ((2, 5, 7, 144), (3, 3, 72, 74), 1, 1, qjax.BIPOLAR, qjax.BIPOLAR),
     "depthwise": ((2, 9, 13, 21), (3, 3, 1, 21), 2, 1, UINT8, INT8),
+    "depthwise in digits": ((2, 5, 7, 75), (3, 3, 1, 75), 2, 1, INT8, INT8),
+    "depthwise in rounds": ((1, 6, 5, 64), (5, 7, 1, 64), 1, 2, UINT8, INT8),
+    "depthwise in one digit": ((3, 1, 65), (2, 1, 65), 1, 1, qjax.BIPOLAR, INT4),
     "depthwise, few channels": ((1, 40, 3), (11, 1, 3), 1, 2, INT8, INT8),
     "depthwise, 16 bits": ((1, 6, 6, 17), (5, 5, 1, 17), 1, 1, qjax.Int(16), INT8),
 }
@@ -71,6 +74,12 @@ def test_convolution(rng, case):
 def test_narrow_sums_do_not_overflow(x_format, x, weight):
     inputs, kernel = np.full((1, 3, 2400), x, np.int8), np.full((1, 2400, 33), weight, np.int8)
     check_conv(inputs, kernel, 1, 1, x_format, x_format)
+
+
+@pytest.mark.parametrize("weight", [-128, -120, 119, 127])
+def test_depthwise_digits_do_not_overflow(weight):
+    x, kernel = np.full((1, 40, 64), 255, np.uint8), np.full((32, 1, 64), weight, np.int8)
+    check_conv(x, kernel, 1, 1, UINT8, INT8)
 
 
 @pytest.mark.parametrize("pad_value", [-1, 0])
