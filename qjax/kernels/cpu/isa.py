@@ -114,6 +114,15 @@ def _x86(word_pairs: str, byte_pairs: str) -> tuple[Dot, ...]:
     )
 
 
+def _vnni(bits: int, older: tuple[Dot, ...]) -> tuple[Dot, ...]:
+    # Newer LLVMs declare narrower operands than int32, and upgrade these calls.
+    return (
+        _fused(np.int16, np.int16, f"llvm.x86.avx512.vpdpwssd.{bits}", np.int32),
+        _fused(np.uint8, np.int8, f"llvm.x86.avx512.vpdpbusd.{bits}", np.int32),
+        older[-1],  # Depthwise convolution has use for byte pairs.
+    )
+
+
 FLOAT_DOT = Dot(
     np.float32, np.float32, np.float32, 1, lambda t, x, w: x.intrinsic("fma", w, t), True, 0.5
 )
@@ -122,11 +131,7 @@ _AVX2 = ("avx2", "fma", "popcnt", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _AVX2_DOTS = _x86("avx2.pmadd.wd", "avx2.pmadd.ub.sw")
 _AVX512_DOTS = _x86("avx512.pmaddw.d.512", "avx512.pmaddubs.w.512")
-# Newer LLVMs declare narrower operands than int32, and upgrade these calls.
-_VNNI_DOTS = (
-    _fused(np.int16, np.int16, "llvm.x86.avx512.vpdpwssd.512", np.int32),
-    _fused(np.uint8, np.int8, "llvm.x86.avx512.vpdpbusd.512", np.int32),
-)
+_VNNI_256, _VNNI_512 = _vnni(256, _AVX2_DOTS), _vnni(512, _AVX512_DOTS)
 _NEON_DOTS = (Dot(np.int16, np.int16, np.int32, 2, _widening_pairs, cycles=1.5),)
 _SDOT = _fused(np.int8, np.int8, "llvm.aarch64.neon.sdot.v4i32.v16i8", np.int8)
 _SHUFFLE_256, _SHUFFLE_512 = "llvm.x86.avx2.pshuf.b", "llvm.x86.avx512.pshuf.b.512"
@@ -134,7 +139,10 @@ _TABLE_128 = "llvm.aarch64.neon.tbl1.v16i8"
 
 # The best comes first.
 INSTRUCTION_SETS = (
-    InstructionSet("avx512-vnni", (*_AVX512, "avx512vnni"), 64, 32, _VNNI_DOTS, _SHUFFLE_512),
+    InstructionSet("avx512-vnni", (*_AVX512, "avx512vnni"), 64, 32, _VNNI_512, _SHUFFLE_512),
+    InstructionSet(
+        "avx-vnni", (*_AVX2, "avxvnni"), 32, 16, _VNNI_256, _SHUFFLE_256, saturate=_pack_256
+    ),
     InstructionSet("avx512", _AVX512, 64, 32, _AVX512_DOTS, _SHUFFLE_512),
     InstructionSet("avx2", _AVX2, 32, 16, _AVX2_DOTS, _SHUFFLE_256, saturate=_pack_256),
     InstructionSet("neon-dot", ("neon", "dotprod"), 16, 32, (*_NEON_DOTS, _SDOT), _TABLE_128, "w"),
