@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from qjax.transforms.model import QuantizedModel
     from qjax.transforms.quantize import quantize_model
     from qjax.transforms.rules import Rule
-    from qjax.transforms.summary import Summary, layer_codes, summary
+    from qjax.transforms.summary import layer_codes, summary
+    from qjax.transforms.table import Summary
 
 __all__ = [
     "BIPOLAR",

@@ -5,6 +5,7 @@ import functools
 from typing import ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +96,11 @@ BIPOLAR = Bipolar()
 TERNARY = Int(2, narrow=True)
 INT8 = Int(8)
 INT32 = Int(32)
+
+
+def reach_of(format: Format, zero_point: ArrayLike = 0) -> int:
+    """The largest size of a code less a known zero point."""
+    return max(format.max - int(np.min(zero_point)), int(np.max(zero_point)) - format.min)
 
 
 @functools.cache

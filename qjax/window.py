@@ -92,6 +92,11 @@ class Window:
 _named_padding = functools.lru_cache(lax.padtype_to_pads)
 
 
+def hashable(sizes: Any) -> Any:
+    """Sizes or padding with tuples in place of lists, to serve as static metadata."""
+    return tuple(map(hashable, sizes)) if isinstance(sizes, list | tuple) else sizes
+
+
 def per_dimension(name: str, sizes: Any, rank: int) -> tuple[int, ...]:
     """One positive int for each spatial dimension."""
     values = tuple(sizes) if hasattr(sizes, "__len__") else (sizes,) * rank

@@ -1,7 +1,7 @@
 """One JAX primitive, a source of sums followed by an elementwise program, and its lowerings."""
 
 from qjax.kernels import batching, lowering  # noqa: F401  They register the primitive's rules.
-from qjax.kernels.fusion import Epilogue, channel_sums, elementwise, fuse, pointwise
+from qjax.kernels.fusion import Epilogue, channel_sums, elementwise, fuse, pointwise, then
 from qjax.kernels.gradients import float_conv
 from qjax.kernels.lanes import (
     count_reached,
@@ -39,4 +39,5 @@ __all__ = [
     "row_sum",
     "signs",
     "take",
+    "then",
 ]

@@ -29,6 +29,11 @@ Epilogue = Callable[[Any], Any]
 _apply = jax.jit(apply, static_argnums=(0, 1), inline=True)
 
 
+def then(epilogue: Epilogue | None, result: Any) -> Any:
+    """Applies an epilogue, if there is one."""
+    return epilogue(result) if epilogue else result
+
+
 def fuse(source: Source, operands: Sequence[Any], epilogue: Epilogue | None = None) -> Any:
     """`epilogue(source(*operands))`, with the epilogue's elementwise start inside the kernel."""
     result = source.result(*operands)

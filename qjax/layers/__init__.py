@@ -1,12 +1,13 @@
 """Flax NNX modules that take and return `QArray`s, and train with straight-through gradients."""
 
-from qjax.layers.base import Layer, watching
+from qjax.layers.base import Layer
 from qjax.layers.conv import BatchNorm, Conv, ConvTranspose, Dense
 from qjax.layers.elementwise import Add, Concatenate, Dropout, Move, Mul, Quantize, Subtract
 from qjax.layers.functions import MultiThreshold, Softmax, Table, TopLabels
 from qjax.layers.linear import Linear
 from qjax.layers.pools import AvgPool, MaxPool, Mean, SumPool
 from qjax.layers.quantizer import Quantizer
+from qjax.layers.watch import watching
 
 __all__ = [
     "Add",

@@ -1,20 +1,19 @@
-"""What all layers share: an exact forward value, a surrogate's gradient, and ways to watch both."""
+"""What all layers share: an exact forward value, and a surrogate's gradient."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jax.extend.core import Primitive
 
 from qjax import targets
-from qjax.formats import INT32, Format, Int
+from qjax.formats import Format
+from qjax.layers import watch
 from qjax.layers.quantizer import Quantizer
+from qjax.layers.recording import is_recording, record
 from qjax.qarray import Grid, QArray, real_values
 from qjax.steps import Step
 
@@ -120,14 +119,18 @@ class Layer(nnx.Module):
                     f"put a qjax.layers.Quantize before it"
                 )
         if is_recording.value:
-            return _record(self, inputs)
+            return record(self, tuple(map(detached, inputs)))
         is_frozen = self.use_running_average if use_running_average is None else use_running_average
-        if (watch := _watch.value) is None:
+        if (watcher := watch.current.value) is None:
             return self._advance(inputs, bool(is_frozen))
         real = self.real_of(*inputs)
         real = self.output.activate(real) if self.output else real
-        result = self._advance(inputs, bool(is_frozen)) if watch.quantized else _on_fine_grid(real)
-        watch.callback(self, inputs, real, result)
+        result = (
+            self._advance(inputs, bool(is_frozen))
+            if watcher.quantized
+            else watch.on_fine_grid(real)
+        )
+        watcher.callback(self, inputs, real, result)
         return result
 
     def set_view(self, use_running_average: bool | None = None) -> None:
@@ -171,62 +174,3 @@ def execute(step: Step, grid: Grid | None, *inputs: Any) -> Any:
 def detached(x: Any) -> Any:
     """`x` without a gradient."""
     return lax.stop_gradient(QArray(x.codes, x.grid) if isinstance(x, QArray) else x)
-
-
-# Watching
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Watch:
-    callback: Callable[..., None]
-    quantized: bool
-
-
-_watch = jax.make_user_context(None)
-
-
-def watching(
-    callback: Callable[[Layer, tuple[Any, ...], jax.Array, QArray], None], *, quantized: bool = True
-) -> contextlib.AbstractContextManager[None]:
-    """A context in which each layer calls `callback(layer, inputs, real, result)`.
-
-    `real` is the layer's float function of its inputs, with float weights and running statistics,
-    after its activation. With `quantized=False` the model is its float self: it needs no ranges,
-    changes no state, and `result` holds `real` on a 24-bit grid that fits the batch.
-
-    Example:
-        >>> layer, peaks = qjax.layers.Quantize(target="litert", activation="relu6"), []
-        >>> with qjax.layers.watching(lambda *seen: peaks.append(seen[2].max()), quantized=False):
-        ...     _ = layer(jnp.array([[-1.0, 7.0]]))
-        >>> peaks[0].item()
-        6.0
-    """
-    return _watch(_Watch(callback, quantized))
-
-
-def _on_fine_grid(real: jax.Array) -> QArray:
-    """Floats as a `QArray`, so that the code between layers works on them unchanged."""
-    fine = Int(24, narrow=True)
-    scale = lax.stop_gradient(jnp.maximum(jnp.abs(real).max() / fine.max, 1e-30))
-    codes = jnp.round(real / scale).astype(jnp.int32)
-    return QArray.with_gradient(codes, Grid(scale, 0, fine), real)
-
-
-# Recording: while `freeze` traces a model, a layer leaves one equation that holds all its state.
-
-is_recording = jax.make_user_context(False)
-layer_p = Primitive("qjax_layer")
-layer_p.multiple_results = True
-layer_p.def_abstract_eval(
-    lambda *_, structure, results: [jax.core.ShapedArray(*each) for each in results]
-)
-
-
-def _record(layer: Layer, inputs: tuple[Any, ...]) -> QArray:
-    inputs = tuple(map(detached, inputs))
-    shape = jax.eval_shape(lambda: layer.real_of(*inputs)).shape
-    format, scales = layer.result_kind(*inputs)
-    results = ((shape, format.dtype), (scales, jnp.float32), ((), INT32.dtype))
-    leaves, structure = jax.tree.flatten((layer, inputs))
-    codes, scale, zero_point = layer_p.bind(*leaves, structure=structure, results=results)
-    return QArray(codes, Grid(scale, zero_point, format))

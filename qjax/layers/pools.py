@@ -13,8 +13,9 @@ from qjax import kernels, ops, steps, targets
 from qjax.formats import INT32, Format, Int
 from qjax.layers.base import Layer, Run
 from qjax.layers.quantizer import Quantizer
+from qjax.ops.hlslib import average_shift
 from qjax.qarray import Grid, QArray, straight_through
-from qjax.window import Padding, Sizes, Window
+from qjax.window import Padding, Sizes, Window, hashable
 
 
 class _Pool(Layer):
@@ -26,7 +27,7 @@ class _Pool(Layer):
         target: str | None = None,
     ) -> None:
         super().__init__(target)
-        self.geometry: Any = nnx.static(tuple(map(_hashable, (window_shape, strides, padding))))
+        self.geometry: Any = nnx.static(tuple(map(hashable, (window_shape, strides, padding))))
 
     def window(self, x: Any) -> Window:
         return Window.over(x.shape[1:-1], *self.geometry)
@@ -131,8 +132,8 @@ class SumPool(_Pool):
 
     def exact(self, run: Run, x: QArray) -> QArray:
         sums = run(_sum_step(self.geometry, x), Grid(x.scale, 0, INT32), x)
-        needed = ((2**x.format.bits - 1) * self.window(x).taps).bit_length()
-        shift = max(needed - self.activations.bits, 0) if self.shift is None else self.shift
+        fitting = average_shift(self.window(x).taps, x.format.bits, self.activations.bits)
+        shift = fitting if self.shift is None else self.shift
         if not shift and self.activations == INT32:
             return sums
         out = Grid(x.scale * 2.0**shift, 0, self.activations)
@@ -157,7 +158,7 @@ class Mean(Layer):
         keepdims: bool = False,
     ) -> None:
         super().__init__(target, Quantizer(activations, target))
-        self.axis, self.keepdims = _hashable(axis), keepdims
+        self.axis, self.keepdims = hashable(axis), keepdims
 
     def real(self, x: jax.Array) -> jax.Array:
         return x.mean(self._axes(x), keepdims=self.keepdims)
@@ -196,7 +197,3 @@ def _thresholded_mean(run: Run, total: steps.Step, x: QArray, count: int, out: G
     gain = kernels.multiply(x.scale, jnp.float32(1 / count))
     threshold = steps.Threshold.build(gain, 0.0, out, count * (x.format.max - x.format.min))
     return run(threshold, out, run(total, Grid(x.scale, 0, INT32), x))
-
-
-def _hashable(value: Any) -> Any:
-    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value

@@ -156,7 +156,7 @@ def binary_conv(
         feature_group_count=feature_group_count,
     )
     sums = sums if isinstance(bits, QArray) else sums.dequantize()
-    return epilogue(sums) if epilogue else sums
+    return kernels.then(epilogue, sums)
 
 
 def _convolve_packed(

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from qjax import kernels
 from qjax.arrays import Array, as_array, is_integer, namespace
 from qjax.formats import BIPOLAR, INT32, TERNARY, Format
-from qjax.ops.sums import IntegerOperands
+from qjax.ops.sums import Coding, IntegerOperands
 from qjax.qarray import Grid, QArray
 from qjax.window import Padding, Sizes, Window
 
@@ -67,8 +67,8 @@ def conv(
     x, kernel = _as_operand("x", x), _as_operand("kernel", kernel)
     spatial, taps = spatial_shapes(x.shape, kernel.shape, feature_group_count)
     window = Window.over(spatial, taps, strides, padding, kernel_dilation)
-    options = (x_zero_point, kernel_zero_point, x_format, kernel_format)
-    return _linear(x, kernel, window, feature_group_count, options, bias, wide, epilogue)
+    coding = Coding(x_zero_point, kernel_zero_point, x_format, kernel_format)
+    return _linear(x, kernel, window, feature_group_count, coding, bias, wide, epilogue)
 
 
 def dense(
@@ -97,13 +97,13 @@ def dense(
             f"kernel must have shape (channels, features) for x of shape (..., channels); "
             f"got kernel {kernel.shape} and x {x.shape}"
         )
-    options = (x_zero_point, kernel_zero_point, x_format, kernel_format)
+    coding = Coding(x_zero_point, kernel_zero_point, x_format, kernel_format)
     if x.ndim == 1:
-        row = _linear(_index(x, None), kernel, Window.over((), ()), 1, options, bias, wide, None)
-        return (epilogue or _unchanged)(_index(row, 0))
+        row = _linear(_index(x, None), kernel, Window.over((), ()), 1, coding, bias, wide, None)
+        return kernels.then(epilogue, _index(row, 0))
     window = Window.over(x.shape[1:-1], 1)
     kernel = _index(kernel, (None,) * len(window.shape))
-    return _linear(x, kernel, window, 1, options, bias, wide, epilogue)
+    return _linear(x, kernel, window, 1, coding, bias, wide, epilogue)
 
 
 def conv_transpose(
@@ -135,9 +135,9 @@ def conv_transpose(
     x, kernel = _as_operand("x", x), _as_operand("kernel", kernel)
     spatial, taps = spatial_shapes(x.shape, kernel.shape, feature_group_count)
     window = Window.transposed(spatial, taps, strides, padding, kernel_dilation)
-    options = (x_zero_point, kernel_zero_point, x_format, kernel_format)
-    sums = _linear(x, kernel, window, feature_group_count, options, bias, wide, None, True)
-    return (epilogue or _unchanged)(sums)
+    coding = Coding(x_zero_point, kernel_zero_point, x_format, kernel_format)
+    sums = _linear(x, kernel, window, feature_group_count, coding, bias, wide, None, True)
+    return kernels.then(epilogue, sums)
 
 
 def _linear(
@@ -145,7 +145,7 @@ def _linear(
     kernel: Any,
     window: Window,
     groups: int,
-    options: tuple[Any, Any, Format | None, Format | None],
+    coding: Coding,
     bias: Any,
     wide: bool,
     epilogue: kernels.Epilogue | None,
@@ -160,14 +160,13 @@ def _linear(
         return slide(functools.partial(kernels.float_conv, values, groups=groups), weights)
 
     if not any(isinstance(each, QArray) or not is_integer(each) for each in (x, kernel)):
-        operands = IntegerOperands.checked(x, kernel, *options, bias, wide)
+        operands = IntegerOperands.checked(x, kernel, coding, bias, wide)
         if transposed and operands.kernel_format == BIPOLAR:
             # A phase that no tap reaches gets weights of zero.
             operands = dataclasses.replace(operands, kernel_format=TERNARY)
         return slide(functools.partial(operands.sums, groups, epilogue), operands.kernel)
 
-    is_default = [isinstance(each, int) and each == 0 for each in options[:2]]
-    if not all(is_default) or any(options[2:]) or wide:
+    if not coding.is_default or wide:
         raise ValueError(
             "x_zero_point, kernel_zero_point, x_format, kernel_format and wide are for integer "
             "arrays; floats have no use for them, and a QArray brings its own"
@@ -175,11 +174,11 @@ def _linear(
     if isinstance(x, QArray) and isinstance(kernel, QArray):
         if jnp.size(x.scale) > 1:
             raise ValueError(f"x must have a single scale, got shape {jnp.shape(x.scale)}")
-        own = (x.zero_point, kernel.zero_point, x.format, kernel.format)
+        own = Coding(x.zero_point, kernel.zero_point, x.format, kernel.format)
         sums = _linear(x.codes, kernel.codes, window, groups, own, bias, False, None, transposed)
         grid = Grid(kernels.multiply(x.scale, kernel.scale), 0, INT32)
         result = QArray.with_gradient(sums, grid, on_floats(x.dequantize(), kernel.dequantize()))
-        return (epilogue or _unchanged)(result)
+        return kernels.then(epilogue, result)
 
     x, kernel = (each.dequantize() if isinstance(each, QArray) else each for each in (x, kernel))
     if not all(jnp.issubdtype(each.dtype, jnp.floating) for each in (x, kernel)):
@@ -188,7 +187,7 @@ def _linear(
         )
     dtype = jnp.promote_types(x.dtype, kernel.dtype)
     sums = on_floats(x.astype(dtype), kernel.astype(dtype))
-    return (epilogue or _unchanged)(sums if bias is None else sums + bias)
+    return kernels.then(epilogue, sums if bias is None else sums + bias)
 
 
 def spatial_shapes(
@@ -231,7 +230,3 @@ def _index(value: Any, index: Any) -> Any:
         codes, carrier = _index((value.codes, value.carrier), index)
         return dataclasses.replace(value, codes=codes, carrier=carrier)
     return jax.tree.map(lambda array: namespace(array).asarray(array)[index], value)
-
-
-def _unchanged(value: Any) -> Any:
-    return value

@@ -11,7 +11,7 @@ from jax import lax
 
 from qjax import kernels
 from qjax.arrays import Array, as_array, is_integer, is_traced, require_within
-from qjax.formats import Format, Int
+from qjax.formats import Format, Int, reach_of
 from qjax.ops.quantize import quantize
 from qjax.qarray import Grid, QArray, real_values, with_gradient_of
 
@@ -107,7 +107,7 @@ def quantize_a2q(
     require_within("grid.zero_point", grid.zero_point, 0, 0)
     if math.prod(rounded.shape[:-1]) * -format.min >= 2**31:
         raise ValueError(f"kernel has too many taps to sum as {format}: shape {rounded.shape}")
-    reach = max(x_format.max - x_zero_point, x_zero_point - x_format.min)
+    reach = reach_of(x_format, x_zero_point)
     if not 2 <= accumulator_bits <= 32 or (limit := Int(accumulator_bits).max // reach) < 1:
         raise ValueError(
             f"accumulator_bits must be at most 32 and hold one product with {x_format}, "

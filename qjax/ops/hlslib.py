@@ -59,8 +59,13 @@ def quant_avg_pool(
     if not 1 <= in_bits <= 31 or out_bits < 1:
         raise ValueError(f"in_bits and out_bits must be from 1 to 31, got {in_bits} and {out_bits}")
     taps = Window.over(_shape(x)[1:-1], window_shape, strides).taps
-    shift = max(((2**in_bits - 1) * taps).bit_length() - out_bits, 0)
+    shift = average_shift(taps, in_bits, out_bits)
     return shift_pool(x, window_shape, strides, shift=shift, x_format=Int(in_bits + 1))
+
+
+def average_shift(taps: int, in_bits: int, out_bits: int) -> int:
+    """How many low bits a sum of `taps` unsigned values must drop to fit `out_bits`."""
+    return max(((2**in_bits - 1) * taps).bit_length() - out_bits, 0)
 
 
 def global_sum_pool(

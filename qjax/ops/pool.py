@@ -12,6 +12,7 @@ from jax import lax
 from qjax import kernels
 from qjax.arrays import Array, as_array, as_integers, is_integer, is_traced, require_within
 from qjax.formats import INT32, Format, format_of
+from qjax.kernels import then
 from qjax.ops.binary import PackedBits
 from qjax.ops.pool_gradients import max_surrogate, sum_surrogate
 from qjax.ops.quantize import round_float
@@ -47,17 +48,17 @@ def max_pool(
     """
     if isinstance(x, PackedBits):
         words, window = _checked(x.words, window_shape, strides, padding)
-        return _then(epilogue, PackedBits(_any_set(window, words), x.channels))
+        return then(epilogue, PackedBits(_any_set(window, words), x.channels))
     x, window = _checked(x, window_shape, strides, padding)
     if isinstance(x, QArray):
         codes = _reduce(window, "max", None, x.codes, np.array(x.format.min, x.codes.dtype))
         surrogate = functools.partial(max_surrogate, window)
-        return _then(epilogue, _carrying(codes, x.grid, surrogate, x, x.codes, codes))
+        return then(epilogue, _carrying(codes, x.grid, surrogate, x, x.codes, codes))
     if is_integer(x):
         return _reduce(window, "max", epilogue, x, np.array(np.iinfo(x.dtype).min, x.dtype))
     values = lax.stop_gradient(x)
     y = _reduce(window, "max", None, values, np.array(-np.inf, x.dtype))
-    return _then(
+    return then(
         epilogue, with_gradient_of(functools.partial(max_surrogate, window), y, x, values, y)
     )
 
@@ -87,10 +88,10 @@ def sum_pool(
     if isinstance(x, QArray):
         sums = _centred_sums(x.codes, window, zero_point, x.format, None)
         surrogate = functools.partial(sum_surrogate, window)
-        return _then(epilogue, _carrying(sums, Grid(x.scale, 0, INT32), surrogate, x))
+        return then(epilogue, _carrying(sums, Grid(x.scale, 0, INT32), surrogate, x))
     if is_integer(x):
         return _centred_sums(x, window, zero_point, x_format, epilogue)
-    return _then(epilogue, _float_sums(x, window).astype(x.dtype))
+    return then(epilogue, _float_sums(x, window).astype(x.dtype))
 
 
 def avg_pool(
@@ -129,14 +130,14 @@ def avg_pool(
         )
     counts = _counts(window, x.shape[1:-1], bool(count_include_pad))
     if not isinstance(x, QArray) and not is_integer(x):
-        return _then(epilogue, (_float_sums(x, window) / counts).astype(x.dtype))
+        return then(epilogue, (_float_sums(x, window) / counts).astype(x.dtype))
     check_rounding(str(rounding))
     if not isinstance(x, QArray):
         return _average(window, rounding, epilogue, as_integers("x", x), zero_point, counts)
     if x.format.step != 1:
         raise ValueError("x is BIPOLAR, which has no code for an average; use sum_pool")
     codes = _average(window, rounding, None, x.codes, zero_point, counts)
-    return _then(
+    return then(
         epilogue, _carrying(codes, x.grid, lambda real: sum_surrogate(window, real) / counts, x)
     )
 
@@ -163,10 +164,6 @@ def _zero_point(x: Any, zero_point: Any) -> Array:
     if zero_point.size != 1:
         raise ValueError(f"zero_point must be a scalar, got shape {zero_point.shape}")
     return zero_point.reshape(()).astype(np.int32)
-
-
-def _then(epilogue: kernels.Epilogue | None, result: Any) -> Any:
-    return epilogue(result) if epilogue else result
 
 
 def _carrying(codes: Array, grid: Grid, surrogate: Any, x: QArray, *args: Any) -> QArray:
@@ -227,7 +224,7 @@ def _centred_sums(
 @_cached
 def _offset_sums(window: Window, reducer: str, epilogue: Any, x: Array, zero_point: Array) -> Any:
     offset = zero_point.reshape(1) * window.taps
-    return _reduce(window, reducer, lambda sums: _then(epilogue, sums - offset), x, zero_point)
+    return _reduce(window, reducer, lambda sums: then(epilogue, sums - offset), x, zero_point)
 
 
 def _counts(window: Window, spatial: tuple[int, ...], include_padding: bool) -> np.ndarray:
@@ -255,7 +252,7 @@ def _average(
 
     def finish(mean: jax.Array) -> Any:
         # A mean never saturates, but this narrows fastest.
-        return _then(epilogue, saturate(mean + offset, format_of(x.dtype)))
+        return then(epilogue, saturate(mean + offset, format_of(x.dtype)))
 
     def in_floats(sums: jax.Array) -> Any:
         quotient = jnp.float32(sums) / counts.astype(np.float32)

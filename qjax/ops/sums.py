@@ -2,18 +2,33 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from qjax import kernels
 from qjax.arrays import Array, as_integers, is_traced, namespace, require_codes, require_within
-from qjax.formats import INT8, Format, Int, format_of
+from qjax.formats import INT8, Format, Int, format_of, reach_of
 from qjax.ops.wide import Wide
 from qjax.window import Window
 
 _BYTE = Int(8, signed=False)
+
+
+class Coding(NamedTuple):
+    """What a caller says of the integers in a convolution's operands."""
+
+    x_zero_point: Any
+    kernel_zero_point: Any
+    x_format: Format | None
+    kernel_format: Format | None
+
+    @property
+    def is_default(self) -> bool:
+        zero_points = (self.x_zero_point, self.kernel_zero_point)
+        has_formats = self.x_format or self.kernel_format
+        return not has_formats and all(isinstance(each, int) and each == 0 for each in zero_points)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,20 +45,14 @@ class IntegerOperands:
 
     @classmethod
     def checked(
-        cls,
-        x: Array,
-        kernel: Array,
-        x_zero_point: Any,
-        kernel_zero_point: Any,
-        x_format: Format | None,
-        kernel_format: Format | None,
-        bias: Any,
-        wide: bool,
+        cls, x: Array, kernel: Array, coding: Coding, bias: Any, wide: bool
     ) -> "IntegerOperands":
         *window, features = kernel.shape
-        x, x_zero_point, x_format, x_reach = _operand("x", x, x_zero_point, x_format, 1)
+        x, x_zero_point, x_format, x_reach = _operand(
+            "x", x, coding.x_zero_point, coding.x_format, 1
+        )
         kernel, kernel_zero_point, kernel_format, kernel_reach = _operand(
-            "kernel", kernel, kernel_zero_point, kernel_format, features
+            "kernel", kernel, coding.kernel_zero_point, coding.kernel_format, features
         )
         if is_traced(kernel_zero_point) or kernel_zero_point.any():
             kernel_format = Int(max(kernel_reach, 1).bit_length() + 1)
@@ -69,9 +78,9 @@ class IntegerOperands:
         """Convolves `x` with `kernel`, which is the whole of `self.kernel` or some of its taps."""
         constant = kernels.Constant.if_compiling(kernel)
 
-        def accumulate(x: Array, zero_point: Array, format: Format, bias: Any, then: Any) -> Any:
+        def accumulate(x: Array, zero_point: Array, format: Format, bias: Any, finish: Any) -> Any:
             conv = kernels.Conv(window, groups, format, self.kernel_format, constant)
-            return kernels.fuse(conv, (x, kernel, zero_point, bias), then)
+            return kernels.fuse(conv, (x, kernel, zero_point, bias), finish)
 
         zeros = np.zeros(kernel.shape[-1], np.int32)
         if not self.wide:
@@ -81,7 +90,7 @@ class IntegerOperands:
 
         def finish(total: Wide) -> Any:
             total = total if self.bias is None else total + self.bias
-            return epilogue(total) if epilogue else total
+            return kernels.then(epilogue, total)
 
         if self.x.dtype.itemsize == 1:
             return accumulate(
@@ -121,8 +130,7 @@ def _operand(
     zero_point = namespace(zero_point).asarray(zero_point, np.int32)
     if is_traced(zero_point):
         return codes, zero_point, format, format.max - format.min
-    reach = max(format.max - int(zero_point.min()), int(zero_point.max()) - format.min)
-    return codes, zero_point, format, reach
+    return codes, zero_point, format, reach_of(format, zero_point)
 
 
 def _narrowest(name: str, codes: Array) -> Format:

@@ -11,7 +11,7 @@ from qjax.steps.binary import Add, Mul, Prelu
 from qjax.steps.convert import Dequantize, Quantize, Requantize, Threshold
 from qjax.steps.floats import Arithmetic, Function
 from qjax.steps.host import UNBOUNDED, Activation
-from qjax.steps.labels import ArgMax, Softmax, TopK
+from qjax.steps.labels import ArgMax, TopK
 from qjax.steps.linear import Linear, quantize_bias
 from qjax.steps.pools import AvgPool, MaxPool, Mean, SumPool
 from qjax.steps.shapes import (
@@ -24,6 +24,7 @@ from qjax.steps.shapes import (
     Slice,
     Transpose,
 )
+from qjax.steps.softmax import Softmax
 from qjax.steps.unary import Table
 
 __all__ = [

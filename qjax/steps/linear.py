@@ -15,7 +15,7 @@ from qjax.steps.base import Step, static
 from qjax.steps.host import UNBOUNDED, Activation
 from qjax.steps.rescale import Rescale
 from qjax.targets import Target
-from qjax.window import Padding, Sizes, Window
+from qjax.window import Padding, Sizes, Window, hashable
 
 Kind = Literal["conv", "dense", "transposed"]
 
@@ -128,7 +128,7 @@ class Linear(Step):
     def __call__(self, x: Any, epilogue: kernels.Epilogue | None = None) -> jax.Array:
         def finish(sums: Any) -> jax.Array:
             result = self.output.apply(sums) if self.output else sums
-            return epilogue(result) if epilogue else result
+            return kernels.then(epilogue, result)
 
         options: dict[str, Any] = {"bias": self.bias, "epilogue": finish}
         if self.x_format:
@@ -189,8 +189,5 @@ def _known(value: Any, dtype: Any) -> Any:
 
 
 def _layout(kernel: Any, transposed: bool, geometry: dict[str, Any]) -> dict[str, Any]:
-    def hashable(value: Any) -> Any:
-        return tuple(map(hashable, value)) if isinstance(value, list | tuple) else value
-
     kind = "dense" if kernel.ndim == 2 else "transposed" if transposed else "conv"
     return {"kind": kind} | {name: hashable(value) for name, value in geometry.items()}

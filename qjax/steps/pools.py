@@ -110,7 +110,7 @@ class _FloatAvgPool(AvgPool):
     format: Any = static(default=None)
 
     def __call__(self, x: Any, epilogue: kernels.Epilogue | None = None) -> jax.Array:
-        spatial, finish = x.shape[1:-1], epilogue or (lambda codes: codes)
+        spatial, finish = x.shape[1:-1], functools.partial(kernels.then, epilogue)
         window, (x_zero, out_zero) = self.window(spatial), self.zero_points
         x_scale, out_scale = (jnp.asarray(bits).view(np.float32) for bits in self.scales)
 
@@ -194,7 +194,7 @@ class Mean(Step):
         result = ops.sum_pool(rows, count, 1, epilogue=self.output)
         result = result.reshape(len(x), *(x.shape[axis] for axis in kept))
         result = jnp.expand_dims(result, self.axes) if self.keepdims else result
-        return epilogue(result) if epilogue else result
+        return kernels.then(epilogue, result)
 
 
 def _xnnpack_line(count: int, x: Grid, out: Grid) -> tuple[Any, Any]:

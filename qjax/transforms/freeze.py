@@ -1,7 +1,6 @@
 """From a trained model to a `Network`, by tracing it for one example."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -11,17 +10,17 @@ import jax
 import numpy as np
 from flax import nnx
 
-from qjax import jaxprs, kernels, steps
+from qjax import jaxprs, steps
 from qjax.arrays import as_array, is_integer
 from qjax.formats import format_of
-from qjax.kernels.primitive import kernel_p
-from qjax.layers.base import Layer, execute, is_recording, layer_p
+from qjax.layers.base import Layer, execute
+from qjax.layers.recording import is_recording, layer_p
 from qjax.network import Network, Node, Tensor, needed
 from qjax.qarray import Grid, QArray, real_values
+from qjax.transforms.between import Pending, float_chain, function_of, move_of, varies
 
 # No axis of a model is likely to be a multiple of this, so it shows which one is the batch.
 _PROBE_BATCH = 7919
-_ARITHMETIC = {"add": "add", "sub": "subtract", "mul": "multiply", "div": "divide"}
 
 
 def freeze(model: Callable[..., Any], *examples: Any) -> Network:
@@ -104,19 +103,8 @@ def _walk(closed: Any, arguments: Sequence[Any], apply: Callable[..., Sequence[A
     return jaxprs.interpret(closed, arguments, inline)
 
 
-@dataclasses.dataclass(eq=False)
-class _Pending:
-    """A result of an equation that has no step. It joins a traced function once it is needed."""
-
-    order: int
-    equation: Any
-    inputs: Sequence[Any]
-    index: int
-    tensor: Tensor | None = None
-
-
 class _Builder:
-    """Collects nodes. A value is a `Tensor`, a `_Pending` or a known array."""
+    """Collects nodes. A value is a `Tensor`, a `Pending` or a known array."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -133,33 +121,33 @@ class _Builder:
                 f"the model calls a layer inside {equation.primitive.name}, which a frozen "
                 f"network cannot hold; use a Python loop or condition"
             )
-        if not _varies(inputs):
+        if not varies(inputs):
             return jaxprs.bind(equation, inputs)
         (x, *rest), shape = inputs, equation.outvars[0].aval.shape
-        if (
-            _is_dequantize(equation)
-            and not _varies(rest)
-            and math.prod(np.shape(rest[0])[:-1]) == 1
-        ):
+        if _is_dequantize(equation) and not varies(rest) and math.prod(np.shape(rest[0])[:-1]) == 1:
             grid = Grid(rest[0], rest[1], format_of(equation.invars[0].aval.dtype))
             x = self.tensor(x, grid)
             dequantize = steps.Dequantize.build(Grid(grid.scale, grid.zero_point, x.grid.format))
             return [self.add(dequantize, [x], shape, None)]
-        if isinstance(x, Tensor) and isinstance(x.scale, float) and (step := _move(equation, rest)):
+        if (
+            isinstance(x, Tensor)
+            and isinstance(x.scale, float)
+            and (step := move_of(equation, rest))
+        ):
             return [self.add(step, [x], shape, x.grid if x.format else None)]
         return [
-            _Pending(next(self.order), equation, inputs, n) for n in range(len(equation.outvars))
+            Pending(next(self.order), equation, inputs, n) for n in range(len(equation.outvars))
         ]
 
     def call_layer(self, layer: Layer, arguments: Sequence[Any]) -> QArray:
         self.targets |= {layer.target} - {None}
-        if _varies(jax.tree.leaves(layer)):
+        if varies(jax.tree.leaves(layer)):
             raise ValueError(f"the parameters of {layer.label} must not depend on the input")
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(layer)):
             raise ValueError(f"{layer.label} holds NaN or infinity; did its training diverge?")
         if layer.output:
             layer.output.require_set(layer.label)
-        if not _varies(jax.tree.leaves(arguments)):
+        if not varies(jax.tree.leaves(arguments)):
             return layer.exact(execute, *arguments)
         name = self.unique(layer.name or _snake_case(layer))
 
@@ -186,18 +174,18 @@ class _Builder:
         """The tensor that holds `value`, whose reader says which grid it is on."""
         if isinstance(value, Tensor):
             return value
-        if not isinstance(value, _Pending):
+        if not isinstance(value, Pending):
             return self.add(steps.Constant(np.asarray(value)), [], np.shape(value), grid)
         if value.tensor is None:
             aval = value.equation.outvars[value.index].aval
             if grid is None and is_integer(aval):
                 grid = Grid(1.0, 0, format_of(aval.dtype))
-            if chain := _float_chain(value):
+            if chain := float_chain(value):
                 tensor, links = chain
                 for step, shape in links:
                     value.tensor = tensor = self.add(step, [tensor], shape, None)
                 return tensor
-            value.tensor = self.add(*_function_of(value), aval.shape, grid)
+            value.tensor = self.add(*function_of(value), aval.shape, grid)
         return value.tensor
 
     def add(
@@ -219,93 +207,6 @@ class _Builder:
         candidates = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(1)))
         self.names.add(name := next(each for each in candidates if each not in self.names))
         return name
-
-
-def _move(equation: Any, others: Sequence[Any]) -> steps.Step | None:
-    """The step for an equation that moves or pools its first input, if there is one."""
-    name, params = equation.primitive.name, equation.params
-    before, after = equation.invars[0].aval, equation.outvars[0].aval
-    if _varies(others) or not before.shape[:1] == after.shape[:1] == (1,):
-        return None
-    is_reshape = name in ("squeeze", "broadcast_in_dim") and before.size == after.size
-    if is_reshape or (name == "reshape" and params["dimensions"] is None):
-        return steps.Reshape(after.shape[1:])
-    if name == "transpose" and params["permutation"][0] == 0:
-        return steps.Transpose(tuple(params["permutation"]))
-    if name == "slice":
-        strides = params["strides"] or (1,) * before.ndim
-        bounds = zip(params["start_indices"], params["limit_indices"], strides, strict=True)
-        return steps.Slice(tuple(bounds)[1:])
-    if name == "rev" and 0 not in params["dimensions"]:
-        strides = [-1 if axis in params["dimensions"] else 1 for axis in range(1, before.ndim)]
-        return steps.Slice(tuple((None, None, stride) for stride in strides))
-    is_bare = equation.primitive is kernel_p and len(params["kernel"].program.instructions) == 1
-    if (
-        is_bare
-        and isinstance(pool := params["kernel"].source, kernels.Pool)
-        and pool.reducer == "max"
-    ):
-        return steps.MaxPool(pool.window.shape, pool.window.strides, pool.window.padding)
-    return None
-
-
-def _arithmetic(equation: Any, inputs: Sequence[Any]) -> steps.Step | None:
-    """The step for an equation between floats and a constant, if there is one."""
-    operation = _ARITHMETIC.get(equation.primitive.name)
-    if operation is None or all(_varies([each]) for each in inputs):
-        return None
-    is_first = not _varies(inputs[:1])
-    constant = np.array(inputs[not is_first], ndmin=1)
-    if equation.invars[is_first].aval.shape != equation.outvars[0].aval.shape:
-        return None
-    if operation == "divide" and not is_first:
-        # That is what XLA makes of it in the model.
-        return steps.Arithmetic("multiply", 1 / constant)
-    return steps.Arithmetic(operation, constant, is_first)
-
-
-def _float_chain(value: Any) -> tuple[Tensor, list[tuple[steps.Step, tuple[int, ...]]]] | None:
-    """Steps and their shapes from one float tensor to `value`, such as those of `x / 255 - 1`."""
-    links = []
-    while isinstance(value, _Pending):
-        equation, inputs = value.equation, value.inputs
-        result = equation.outvars[0].aval
-        step = _arithmetic(equation, inputs) or _move(equation, inputs[1:])
-        if step is None or result.dtype != np.float32:
-            return None
-        links.append((step, result.shape))
-        value = next(each for each in inputs if _varies([each]))
-    return value, links[::-1]
-
-
-def _function_of(result: _Pending) -> tuple[steps.Function, list[Tensor]]:
-    """One step for all the equations between some tensors and `result`, and those tensors."""
-    found: dict[int, Any] = {}
-    stack = [result]
-    while stack:
-        if id(value := stack.pop()) not in found:
-            found[id(value)] = value
-            stack.extend(value.inputs if isinstance(value, _Pending) else ())
-    pending = sorted((v for v in found.values() if isinstance(v, _Pending)), key=lambda v: v.order)
-    tensors = [v for v in found.values() if isinstance(v, Tensor)]
-    arrays = [v for v in found.values() if not _varies([v]) and np.ndim(v)]
-
-    def one_example(constants: Sequence[Any], inputs: Sequence[Any]) -> jax.Array:
-        values = dict(zip(map(id, [*arrays, *tensors]), [*constants, *inputs], strict=True))
-        for each in pending:
-            operands = [values.get(id(value), value) for value in each.inputs]
-            values[id(each)] = jaxprs.bind(each.equation, operands)[each.index]
-        return values[id(result)]
-
-    def function(*arguments: Any) -> jax.Array:
-        constants, inputs = arguments[: len(arrays)], arguments[len(arrays) :]
-        batch = len(inputs[0]) // tensors[0].shape[0]
-        examples = [x.reshape(batch, *t.shape) for x, t in zip(inputs, tensors, strict=True)]
-        y = jax.vmap(functools.partial(one_example, constants))(examples)
-        return y.reshape(batch * y.shape[1], *y.shape[2:])
-
-    names = dict.fromkeys(each.equation.primitive.name for each in pending)
-    return steps.Function(function, ", ".join(names), tuple(arrays)), tensors
 
 
 def _require_separate_examples(closed: Any) -> None:
@@ -332,10 +233,6 @@ def _require_separate_examples(closed: Any) -> None:
 
 def _is_dequantize(equation: Any) -> bool:
     return equation.primitive.name == "jit" and equation.params["name"] == "_dequantize"
-
-
-def _varies(values: Sequence[Any]) -> bool:
-    return any(isinstance(value, Tensor | _Pending) for value in values)
 
 
 def _snake_case(instance: Any) -> str:

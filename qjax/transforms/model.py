@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from qjax.arrays import as_array
-from qjax.qarray import QArray
+from qjax.qarray import real_values
 from qjax.steps import UNBOUNDED
 from qjax.transforms.reading.nodes import Node, Order, batch_first
 from qjax.transforms.reading.values import BATCH, Program
@@ -75,7 +75,9 @@ class QuantizedModel(nnx.Module):
             values[name] = jnp.asarray(array, jnp.float32)
         for layer, sources in self.plan.calls:
             values[layer] = self.layers[layer](*(values[name] for name in sources))
-        return self.plan.results.unflatten(_real(values[name]) for name in self.plan.outputs)
+        return self.plan.results.unflatten(
+            real_values(name, values[name]) for name in self.plan.outputs
+        )
 
 
 class Float(nnx.Module):
@@ -99,7 +101,7 @@ class Float(nnx.Module):
             self.program.arguments[len(inputs) :],
         )
         arrays = [
-            _real(x).transpose(inverse(batch_first(source))).astype(source.dtype)
+            real_values("x", x).transpose(inverse(batch_first(source))).astype(source.dtype)
             for x, source in zip(inputs, sources, strict=True)
         ]
         arrays += [self.weights[leaf.params["path"]][...] for leaf in leaves]
@@ -124,7 +126,3 @@ class Apply(nnx.Module):
 
 def inverse(order: Sequence[int]) -> Order:
     return tuple(np.argsort(order).tolist())
-
-
-def _real(x: Any) -> jax.Array:
-    return x.dequantize() if isinstance(x, QArray) else x

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qjax.kernels.cpu.call import Call
-from qjax.kernels.cpu.ir import Code, Index, Pointer, Value
+from qjax.kernels.cpu.code import Code
+from qjax.kernels.cpu.ir import Index, Pointer, Value
 from qjax.window import Window
 
 

@@ -11,7 +11,8 @@ from llvmlite import ir
 from numpy.typing import DTypeLike
 
 from qjax.kernels.cpu import runtime
-from qjax.kernels.cpu.ir import ADDRESS, Code, Pointer
+from qjax.kernels.cpu.code import Code
+from qjax.kernels.cpu.ir import ADDRESS, Pointer
 from qjax.kernels.cpu.isa import InstructionSet
 from qjax.kernels.cpu.threads import MOST_WORKERS
 

@@ -6,12 +6,14 @@ import jax
 import numpy as np
 
 from qjax.arrays import namespace
+from qjax.formats import reach_of
 from qjax.kernels.cpu import lanewise
 from qjax.kernels.cpu.blocks import Block, Staging, offsets
 from qjax.kernels.cpu.call import Call
+from qjax.kernels.cpu.code import Variable
 from qjax.kernels.cpu.direct import Problem
 from qjax.kernels.cpu.encoding import Encoding, largest_sum, weight_range
-from qjax.kernels.cpu.ir import Pointer, Value, Variable, join
+from qjax.kernels.cpu.ir import Pointer, Value, join
 from qjax.kernels.cpu.isa import Dot
 from qjax.kernels.cpu.tiles import first_columns
 
@@ -36,7 +38,7 @@ def _tap_by_tap(call: Call, problem: Problem) -> lanewise.TapByTap:
     conv, kernel, bias = problem.conv, problem.kernel, problem.bias
     x, fill = call.input(problem.x), call.input(problem.zero_point).load()
     # Floats have the one fused multiply-add, and hold integers exactly up to 2**24.
-    reach = conv.x_format and max(-conv.x_format.min, conv.x_format.max)
+    reach = conv.x_format and reach_of(conv.x_format)
     is_large = reach and largest_sum(conv, kernel, reach) >= 2**24
     dtype, weights = np.dtype("i4" if is_large else "f4"), kernel.reshape(-1, kernel.shape[-1])
     biases = call.input(bias - problem.zero_point * weights.sum(0, dtype=bias.dtype))

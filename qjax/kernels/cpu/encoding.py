@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from qjax.arrays import namespace
+from qjax.formats import reach_of
 from qjax.kernels.cpu.blocks import Block, Conversion, Staging
 from qjax.kernels.cpu.call import Call
 from qjax.kernels.cpu.ir import Pointer, Value
@@ -44,7 +45,7 @@ class Encoding:
             offset = x.min if inputs.min == 0 else (x.min + x.max + 1) // 2
             if x.max - offset > inputs.max or low < weights.min or high > weights.max:
                 continue
-            reach = max(x.max - offset, offset - x.min)
+            reach = reach_of(x, offset)
             if dot.total == np.int32:
                 yield cls(dot, offset, reach)
             elif (safe_steps := 32767 // (2 * reach * max(-low, high, 1))) >= 4:

@@ -16,8 +16,9 @@ import numpy as np
 
 from qjax.kernels.cpu.blocks import Axis, Block, Staging, offsets
 from qjax.kernels.cpu.call import CACHE_BYTES, Call
+from qjax.kernels.cpu.code import Variable
 from qjax.kernels.cpu.encoding import centred_floats
-from qjax.kernels.cpu.ir import Index, Pointer, Value, Variable
+from qjax.kernels.cpu.ir import Index, Pointer, Value
 from qjax.kernels.cpu.isa import FLOAT_DOT
 from qjax.kernels.cpu.tiles import Reduction, Tile, first_columns
 from qjax.kernels.cpu.tiling import Planes, Tiling

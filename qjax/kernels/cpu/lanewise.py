@@ -11,8 +11,9 @@ import numpy as np
 from qjax.kernels.cpu import operations
 from qjax.kernels.cpu.blocks import Axis, Block, Conversion, Staging, dot, nested, offsets
 from qjax.kernels.cpu.call import CACHE_BYTES, Call, Schedule
+from qjax.kernels.cpu.code import Variable
 from qjax.kernels.cpu.epilogue import Epilogue, cycles_per_element
-from qjax.kernels.cpu.ir import Index, Pointer, Value, Variable
+from qjax.kernels.cpu.ir import Index, Pointer, Value
 from qjax.kernels.program import Program
 from qjax.kernels.sources import Pool
 

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from qjax.arrays import namespace
+from qjax.kernels.cpu.code import Code
 from qjax.kernels.cpu.encoding import Encoding
-from qjax.kernels.cpu.ir import Code, Index, Value
+from qjax.kernels.cpu.ir import Index, Value
 from qjax.kernels.cpu.isa import InstructionSet
 from qjax.kernels.cpu.tiles import Reduction, Tile, first_columns
 

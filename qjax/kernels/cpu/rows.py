@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from qjax.kernels.cpu.call import Call
+from qjax.kernels.cpu.code import Variable
 from qjax.kernels.cpu.epilogue import Epilogue, cycles_per_element
-from qjax.kernels.cpu.ir import Index, Value, Variable
+from qjax.kernels.cpu.ir import Index, Value
 from qjax.kernels.program import ROW_REDUCTIONS, Program
 
 # Each pass takes a group of rows with about this many elements, which hides its steps' latency.

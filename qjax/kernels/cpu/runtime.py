@@ -16,7 +16,8 @@ import numpy as np
 from llvmlite import ir
 
 from qjax.kernels.cpu import compiler, threads
-from qjax.kernels.cpu.ir import ADDRESS, INDEX, Code, Pointer, Value
+from qjax.kernels.cpu.code import Code
+from qjax.kernels.cpu.ir import ADDRESS, INDEX, Pointer, Value
 from qjax.kernels.cpu.isa import InstructionSet
 
 _FRAME_EXTENSION, _FRAME_API, _FRAME_CONTEXT = 1, 2, 3

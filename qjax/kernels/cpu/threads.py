@@ -9,7 +9,8 @@ from collections.abc import Callable
 import numpy as np
 from llvmlite import ir
 
-from qjax.kernels.cpu.ir import ADDRESS, INDEX, Code, Pointer, Value, Variable
+from qjax.kernels.cpu.code import Code, Variable
+from qjax.kernels.cpu.ir import ADDRESS, INDEX, Pointer, Value
 
 MOST_WORKERS = 256
 

@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from qjax.kernels.cpu.ir import Index, Pointer, Value, Variable
+from qjax.kernels.cpu.code import Variable
+from qjax.kernels.cpu.ir import Index, Pointer, Value
 from qjax.kernels.cpu.isa import Dot, InstructionSet
 
 _MOST_ROWS = 8  # Each row's address takes a general register.

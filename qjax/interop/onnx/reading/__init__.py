@@ -12,7 +12,7 @@ from qjax.interop.onnx.parse import QONNX_DOMAIN, Model, Operator
 # Importing a module enters its operators in the table.
 from qjax.interop.onnx.reading import constants, qlinear, reductions, resize  # noqa: F401
 from qjax.interop.onnx.reading.graph import Graph
-from qjax.interop.onnx.reading.quantizers import annotated
+from qjax.interop.onnx.reading.qonnx import annotated
 from qjax.interop.onnx.reading.registry import READERS
 from qjax.interop.onnx.reading.values import Value, computed
 from qjax.network import Network, Tensor

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from qjax import steps
-from qjax.formats import INT32, format_of
+from qjax.formats import INT32, format_of, reach_of
 from qjax.interop.errors import InvalidModelError, checked_shape
 from qjax.interop.onnx.parse import Model
 from qjax.interop.onnx.reading.values import Value, known
@@ -84,8 +84,7 @@ class Graph:
 
     def reach(self, tensor: Tensor) -> int:
         """A bound on the size of a tensor's codes."""
-        format = tensor.grid.format
-        return self._reaches.get(tensor.name, min(max(-format.min, format.max), INT32.max - 1))
+        return self._reaches.get(tensor.name, min(reach_of(tensor.grid.format), INT32.max - 1))
 
     def labelled(self, codes: Tensor, grid: Grid) -> Tensor:
         """Codes that are recorded as lying on `grid`, which is where a writer looks for it."""

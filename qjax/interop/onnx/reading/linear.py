@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qjax import steps
-from qjax.formats import BIPOLAR, INT32
+from qjax.formats import BIPOLAR, INT32, reach_of
 from qjax.interop.errors import InvalidModelError
 from qjax.interop.onnx.floats import holding
 from qjax.interop.onnx.parse import QONNX_DOMAIN, Operator
@@ -137,7 +137,8 @@ def _layer(g: Graph, x: Value, kernel: Known, bias: Any, **geometry: Any) -> Val
     reach = INT32.max
     if grid and integers and grid.format.bits <= 16:
         codes, kernel_grid = integers
-        reach = math.prod(kernel.shape[:-1]) * _reach(grid) * _reach(kernel_grid)
+        factors = (reach_of(each.format, each.zero_point) for each in (grid, kernel_grid))
+        reach = math.prod([*kernel.shape[:-1], *factors])
     if grid is None or reach >= 2**30:
         real_bias = None if bias is None else known(bias)
         layer = steps.Linear.of_floats(known(kernel), real_bias, **geometry)
@@ -191,11 +192,6 @@ def _units(bias: Known | None, scale: np.ndarray) -> np.ndarray | None:
     else:
         units = known(bias).astype(np.float64) / scale
     return units.astype(np.int32) if np.all((units % 1 == 0) & (np.abs(units) <= 2**30)) else None
-
-
-def _reach(grid: Grid) -> int:
-    zero, format = grid.zero_point, grid.format
-    return max(format.max - int(zero.min()), int(zero.max()) - format.min)
 
 
 def _geometry(window: Window, groups: int) -> dict[str, Any]:

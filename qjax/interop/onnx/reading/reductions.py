@@ -16,10 +16,11 @@ from qjax.interop.onnx.parse import QONNX_DOMAIN, Operator
 from qjax.interop.onnx.reading.arithmetic import apply
 from qjax.interop.onnx.reading.graph import Graph
 from qjax.interop.onnx.reading.linear import as_codes
-from qjax.interop.onnx.reading.quantizers import quantized
+from qjax.interop.onnx.reading.qonnx import quantized
 from qjax.interop.onnx.reading.registry import reads
 from qjax.interop.onnx.reading.values import Value, channels_last, computed, known, unit_grid
 from qjax.interop.onnx.reading.windows import pads_of, window_of
+from qjax.ops.hlslib import average_shift
 from qjax.qarray import Grid
 from qjax.steps import Step
 from qjax.window import Window
@@ -72,7 +73,7 @@ def _quant_average_pool(g: Graph, op: Operator, x: Any) -> Value:
     size, bits = op.get("kernel", int), min(op.get("ibits", int), 32)
     x = g.arrange(computed(x), range(4) if op.get("data_layout", "") == "NHWC" else (0, 2, 3, 1))
     window = Window.over(x.source.shape[1:-1], size, op.get("stride", int))
-    shift = max(((2**bits - 1) * size**2).bit_length() - op.get("obits", int), 0)
+    shift = average_shift(size**2, bits, op.get("obits", int))
     sums = _window_sums(g, x, window).then(Curve("Round"))
     return quantized(g, apply(g, "divide", sums, np.float32(2.0**shift)), mode="FLOOR")
 

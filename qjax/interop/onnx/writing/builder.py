@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from qjax.formats import reach_of
 from qjax.network import Tensor
 from qjax.steps import Step
 from qjax.window import Window
@@ -121,8 +122,7 @@ class Builder:
 
     def reach(self, tensor: Tensor) -> int:
         """A bound on the size of a tensor's codes."""
-        format = tensor.grid.format
-        return self.reaches.get(tensor.name, max(-format.min, format.max))
+        return self.reaches.get(tensor.name, reach_of(tensor.grid.format))
 
     def bound(self, sums: Tensor, reach: int) -> None:
         """Notes how large sums can get, which must be exact in float32."""
