@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 
 from qjax.formats import BIPOLAR, Format
 
@@ -22,6 +23,11 @@ def is_traced(*trees: Any) -> bool:
 def namespace(*trees: Any) -> Any:
     """NumPy if every leaf is known, else `jax.numpy`."""
     return jnp if is_traced(*trees) else np
+
+
+def runs_on_one_cpu() -> bool:
+    """Whether JAX has no device but one CPU, so that any program runs there."""
+    return jax.default_backend() == "cpu" and jax.device_count() == 1
 
 
 def is_integer(array: Array) -> bool:
@@ -88,4 +94,12 @@ def on_host(function: Callable[..., Result], *args: Any) -> Result:
     shapes = jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct(np.shape(leaf), np.asarray(leaf).dtype), call(*ones)
     )
-    return jax.pure_callback(call, shapes, *jax.lax.stop_gradient(args), vmap_method="sequential")
+    args = jax.lax.stop_gradient(args)
+    if not runs_on_one_cpu():
+        return jax.pure_callback(call, shapes, *args, vmap_method="sequential")
+
+    # This is ten times as quick, since it makes no JAX array of each argument.
+    def fill(context: Any, outputs: Any, *values: Any) -> None:
+        jax.tree.map(lambda out, result: np.copyto(np.asarray(out), result), outputs, call(*values))
+
+    return buffer_callback(fill, shapes, vmap_method="sequential")(*args)

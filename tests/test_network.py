@@ -7,6 +7,7 @@ import pytest
 
 import qjax
 from qjax import steps
+from qjax.arrays import runs_on_one_cpu
 from qjax.network import Network, Node, Tensor, slicing
 from tests import oracles
 
@@ -71,7 +72,7 @@ def test_a_large_batch_runs_in_slices(network, rng, monkeypatch, batch):
     monkeypatch.setattr(slicing, "_SLICE_BYTES", 4 * 9 * 8)
     sliced = dataclasses.replace(network)
     is_looped = "scan" in str(jax.make_jaxpr(sliced.run_integer)(codes))
-    assert is_looped == (jax.default_backend() == "cpu" and jax.device_count() == 1)
+    assert is_looped == runs_on_one_cpu()
     np.testing.assert_array_equal(sliced.run_integer(codes), expected, strict=True)
 
 

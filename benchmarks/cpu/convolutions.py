@@ -114,7 +114,11 @@ def _against_xnnpack(layer, bits):
     options |= {"dilationHFactor": layer.dilation, "dilationWFactor": layer.dilation}
     kind, table, stored = "CONV_2D", "Conv2D", Operand(np.moveaxis(kernel, -1, 0), weights)
     if layer.groups == layer.x[-1]:
-        kind, table, options["depthMultiplier"] = "DEPTHWISE_CONV_2D", "DepthwiseConv2D", 1
+        kind, table, options["depthMultiplier"] = (
+            "DEPTHWISE_CONV_2D",
+            "DepthwiseConv2D",
+            layer.features // layer.groups,
+        )
         stored = Operand(np.moveaxis(kernel, 2, 0), weights, axis=3)
     sums = Grid(x.scale * weights.scale, 0, INT32)
     operands = [Operand(codes, x, True), stored, Operand(bias, sums)]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from qjax.arrays import is_traced
+from qjax.arrays import is_traced, runs_on_one_cpu
 from qjax.network.execution import execute
 from qjax.network.graph import Node, needed
 from qjax.steps import Function
@@ -46,8 +46,7 @@ def execute_in_slices(
 def _can_slice(nodes: Sequence[Node]) -> bool:
     """Several devices would share the batch, and traced weights would be packed for each slice."""
     return (
-        jax.default_backend() == "cpu"
-        and jax.device_count() == 1
+        runs_on_one_cpu()
         and not is_traced(nodes)
         and all(node.output.shape[:1] == (1,) for node in nodes)
         and not any(isinstance(node.step, Function) for node in nodes)

@@ -183,14 +183,20 @@ def _pack(name: str, x: Any, axis: int) -> PackedBits:
     if x.ndim < -axis:
         raise ValueError(f"{name} must have at least {-axis} dimensions, got shape {x.shape}")
 
-    def is_set(x: Array) -> Array:
-        return x if x.dtype == bool else x >= 0
-
     if axis == -1:
-        words = kernels.pointwise(lambda x: kernels.pack(is_set(x)), x)
+        words = _pack_channels(x)
     else:
-        words = namespace(x).packbits(is_set(x), axis, bitorder="little")
+        words = namespace(x).packbits(_is_set(x), axis, bitorder="little")
     return PackedBits(words, x.shape[axis], axis)
+
+
+def _is_set(x: Array) -> Array:
+    return x if x.dtype == bool else x >= 0
+
+
+@kernels.elementwise
+def _pack_channels(x: jax.Array) -> jax.Array:
+    return kernels.pack(_is_set(x))
 
 
 def _packed(name: str, bits: Any, axis: int) -> PackedBits:

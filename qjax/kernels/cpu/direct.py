@@ -124,11 +124,12 @@ class Direct:
             and block.pixels <= 2 * tile.rows
             and problem.has_byte_weights
         )
-        packed = panels.pack(problem.kernel.reshape(len(runs), -1, features), narrow)
-        weights, panel_size = call.input(packed), packed.size // len(packed)
+        stored = np.dtype(np.int8 if narrow else tile.dot.weights)
+        packed = panels.pack(problem.kernel.reshape(len(runs), -1, features), stored)
+        weights, panel_bytes = call.input(packed).to(stored), packed.nbytes // len(packed)
         bias = call.input(encoding.bias(problem.bias, problem.zero_point, problem.kernel))
 
-        fitting = CACHE_BYTES // 4 * tile.width // (panel_size * packed.dtype.itemsize)
+        fitting = CACHE_BYTES // 4 * tile.width // panel_bytes
         chunks = panels.chunks(max(1, min(fitting, 192)), self.parts)
         stride, is_whole = max(chunks.widths), len(chunks.widths) == 1
         unit = math.lcm(tile.rows, 4)
@@ -156,7 +157,7 @@ class Direct:
                             epilogue.prefetch(pixel * features + feature, tile.width)
                         tile.multiply(
                             [inputs + group + (pixels + first + row)[n] for n in range(tile.rows)],
-                            weights + panel * panel_size,
+                            weights + panel * (panel_bytes // stored.itemsize),
                             reduction,
                             bias + feature,
                             sums + (row * stride + feature - chunk.first_feature),

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,7 +14,9 @@ from qjax.kernels.cpu.call import Call
 from qjax.kernels.cpu.ir import Pointer, Value
 from qjax.kernels.cpu.isa import FLOAT_DOT, Dot, InstructionSet
 from qjax.kernels.cpu.tiles import Tile
-from qjax.kernels.sources import Conv
+from qjax.kernels.fusion import fuse
+from qjax.kernels.sources import Conv, Pool
+from qjax.window import Window
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,15 +73,26 @@ class Encoding:
         """The bias that also makes up for inputs that are off by `zero_point - offset`."""
         if self.dot is FLOAT_DOT:
             return bias
-        weights = kernel.reshape(-1, kernel.shape[-1])
-        return bias + (self.offset - zero_point) * weights.sum(0, dtype=np.int32)
+        return bias + (self.offset - zero_point) * feature_sums(kernel)
 
-    def weights(self, steps: Any, lanes: int, narrow: bool) -> Any:
-        """Stores weights `(..., columns, depth)`, for vectors of `lanes` columns.
+    def words(self, steps: Sequence[Any], lanes: int, dtype: np.dtype) -> Any:
+        """Joins the weights of a step, each `(..., columns)`, into one word for each column.
 
-        `narrow` ones are widened when they are loaded.
+        XLA moves whole words many times faster than it interleaves their parts.
         """
-        return steps.astype(np.int8 if narrow else self.dot.weights)
+        if len(steps) == 1:
+            return steps[0].astype(dtype)
+        word, bits = np.dtype(f"u{dtype.itemsize * len(steps)}"), 8 * dtype.itemsize
+        return sum((each.astype(word) & 2**bits - 1) << bits * n for n, each in enumerate(steps))
+
+
+def feature_sums(kernel: Any) -> Any:
+    """The sum of each feature's integer weights, as int32."""
+    rows = kernel.reshape(1, -1, kernel.shape[-1])
+    if namespace(kernel) is np:
+        return rows.sum((0, 1), np.int32)
+    length = rows.shape[1]
+    return fuse(Pool(Window.over([length], length), "sum"), (rows, np.int32(0)))[0, 0]
 
 
 def weight_range(conv: Conv) -> tuple[int, int]:

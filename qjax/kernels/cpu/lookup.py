@@ -93,8 +93,8 @@ class Lookup(Encoding):
     def bias(self, bias: Any, zero_point: Any, kernel: Any) -> Any:
         return super().bias(bias, zero_point, kernel) - math.prod(kernel.shape[:-1])
 
-    def weights(self, steps: Any, lanes: int, narrow: bool) -> Any:
-        nibbles: Any = sum((steps[..., bit] > 0).astype(np.uint8) << bit for bit in range(_SIGNS))
+    def words(self, steps: Sequence[Any], lanes: int, dtype: np.dtype) -> Any:
+        nibbles: Any = sum((each > 0).astype(dtype) << bit for bit, each in enumerate(steps))
         # Widening takes every fourth byte, and those must be consecutive features.
         return nibbles.reshape(*nibbles.shape[:-1], -1, 4, lanes // 4).swapaxes(-1, -2)
 

@@ -69,8 +69,8 @@ class Panels:
     def cycles(self, rows: int, steps: int) -> float:
         return self.groups * self.tile.cycles(rows, self.features, steps)
 
-    def pack(self, runs: Any, narrow: bool = False) -> Any:
-        """Lays out `(runs, inputs, features)` weights as `(panels, runs, ...)`."""
+    def pack(self, runs: Any, dtype: Any) -> Any:
+        """Lays out `(runs, inputs, features)` weights of `dtype` as words `(panels, runs, ...)`."""
         xp, tile, count = namespace(runs), self.tile, len(self.first_features)
         if self.merged > 1:
             group = np.arange(runs.shape[-1]) // (self.features // self.merged) % self.merged
@@ -84,7 +84,8 @@ class Panels:
         if any(spare):
             runs = xp.pad(runs, [(0, 0), (0, spare[0]), (0, 0), (0, spare[1])])
         steps = runs.reshape(len(runs), -1, tile.dot.depth, count, runs.shape[-1])
-        return self.encoding.weights(steps.transpose(3, 0, 1, 4, 2), tile.lanes, narrow)
+        words = self.encoding.words(xp.unstack(steps, axis=2), tile.lanes, np.dtype(dtype))
+        return xp.moveaxis(words, 2, 0)
 
     def reduction(self, code: Code, run_starts: Any, length: int) -> Reduction:
         """The sum over runs of `length` consecutive inputs."""

@@ -74,7 +74,7 @@ class Winograd:
         problem, tiling, panels, block = self.problem, self.tiling, self.panels, self.block
         code, encoding, tile, features = call.code, panels.encoding, panels.tile, problem.shape[-1]
         staging = problem.stage(call, block, encoding)
-        packed = self._packed_kernel()
+        packed = self._packed_kernel(call)
         weights, (points, panel_count, panel_size) = call.input(packed), packed.shape
         bias = call.input(encoding.bias(problem.bias, problem.zero_point, problem.kernel))
         reduction = panels.reduction(code, [0], panels.channels)
@@ -122,15 +122,15 @@ class Winograd:
                         epilogue.span(start, chunk.width, sums + output * stride)
         return call.run(block.count * chunks.parts, self.schedule(call).workers)
 
-    def _packed_kernel(self) -> Any:
+    def _packed_kernel(self, call: Call) -> Any:
         """`(points, panels, size)`. Packing comes first, while there are few taps to move."""
-        kernel = self.problem.kernel
-        taps = self.panels.pack(kernel.reshape(-1, *kernel.shape[-2:])).swapaxes(0, 1)
-        matrix = self.tiling.kernel_matrix().astype(taps.dtype)
-        # As a sum of outer products, XLA makes one vector loop of it.
-        terms = zip(matrix.T[..., None], taps.reshape(len(taps), -1), strict=True)
-        points: Any = sum(column * tap for column, tap in terms)
-        return points.reshape(len(matrix), taps.shape[1], -1)
+        kernel, dtype = self.problem.kernel, np.dtype(self.panels.tile.dot.weights)
+        words = self.panels.pack(kernel.reshape(-1, *kernel.shape[-2:]), dtype)
+        if isinstance(words, np.ndarray):
+            values = np.ascontiguousarray(words).view(dtype).reshape(*words.shape[:2], -1)
+            return np.stack(self.tiling.apply("kernel", list(values.swapaxes(0, 1))))
+
+        return _transform_taps(Call(call.isa), self.tiling, words, dtype)
 
     def _unscale(self, value: Value) -> Value:
         scale = self.tiling.total("scale")
@@ -138,6 +138,21 @@ class Winograd:
             return value / scale
         twos = scale & -scale
         return value * pow(scale // twos, -1, 2**32) >> twos.bit_length() - 1
+
+
+def _transform_taps(call: Call, tiling: Tiling, words: Any, dtype: np.dtype) -> jax.Array:
+    """The kernel's transform at run time. XLA would pack each tap again for every point."""
+    (panels, taps, *_), points = words.shape, tiling.total("points")
+    size, lanes = words[0, 0].nbytes // dtype.itemsize, call.isa.vector_bytes // dtype.itemsize
+    # The spare line keeps the points from all falling into one set of the cache.
+    stride = size + 64 // dtype.itemsize
+    source = call.input(words).to(dtype) + call.task * taps * size
+    result = call.output((points, panels, stride), dtype) + call.task * stride
+    for offset in call.code.range(0, size, lanes):
+        values = [(source + offset + n * size).load(lanes) for n in range(taps)]
+        for n, point in enumerate(tiling.apply("kernel", values)):
+            (result + offset + n * panels * stride).store(point)
+    return call.run(panels, call.schedule(panels, 2 * points * size / lanes).workers)[0]
 
 
 def _is_exact(problem: Problem, tiling: Tiling, encoding: Encoding) -> bool:
