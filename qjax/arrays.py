@@ -25,11 +25,6 @@ def namespace(*trees: Any) -> Any:
     return jnp if is_traced(*trees) else np
 
 
-def runs_on_one_cpu() -> bool:
-    """Whether JAX has no device but one CPU, so that any program runs there."""
-    return jax.default_backend() == "cpu" and jax.device_count() == 1
-
-
 def is_integer(array: Array) -> bool:
     return array.dtype.kind in "iu"
 
@@ -95,7 +90,7 @@ def on_host(function: Callable[..., Result], *args: Any) -> Result:
         lambda leaf: jax.ShapeDtypeStruct(np.shape(leaf), np.asarray(leaf).dtype), call(*ones)
     )
     args = jax.lax.stop_gradient(args)
-    if not runs_on_one_cpu():
+    if jax.default_backend() != "cpu":
         return jax.pure_callback(call, shapes, *args, vmap_method="sequential")
 
     # This is ten times as quick, since it makes no JAX array of each argument.

@@ -45,8 +45,8 @@ def test_the_frozen_network_runs_on_generated_kernels(rng):
         layer.output.set_range(-4, 4)
     traced = jax.jit(qjax.freeze(model, images).run_integer).trace(images.astype(np.int8))
     program = traced.lower(lowering_platforms=("cpu",)).as_text()
-    # One call for each of four layers and two pools, and nothing left to XLA's own kernels.
-    assert program.count("custom_call @qjax_") == 6
+    # One call for all the layers and pools, and nothing left to XLA's own kernels.
+    assert program.count("custom_call @qjax_") == 1
     assert not re.search("stablehlo.(convolution|dot_general|reduce_window)|xf32>", program)
 
 

@@ -1,4 +1,3 @@
-import dataclasses
 import pickle
 
 import jax
@@ -7,8 +6,7 @@ import pytest
 
 import qjax
 from qjax import steps
-from qjax.arrays import runs_on_one_cpu
-from qjax.network import Network, Node, Tensor, slicing
+from qjax.network import Network, Node, Tensor, execute
 from tests import oracles
 
 INT8 = qjax.Int(8)
@@ -65,20 +63,9 @@ def test_as_an_argument_under_vmap_exported_and_pickled(network, case):
     np.testing.assert_array_equal(results, [output] * len(results))
 
 
-@pytest.mark.parametrize("batch", [12, 14])
-def test_a_large_batch_runs_in_slices(network, rng, monkeypatch, batch):
-    codes = oracles.codes(rng, INT8, (batch, 9, 8))
-    expected = network.run_integer(codes)
-    monkeypatch.setattr(slicing, "_SLICE_BYTES", 4 * 9 * 8)
-    sliced = dataclasses.replace(network)
-    is_looped = "scan" in str(jax.make_jaxpr(sliced.run_integer)(codes))
-    assert is_looped == runs_on_one_cpu()
-    np.testing.assert_array_equal(sliced.run_integer(codes), expected, strict=True)
-
-
 def test_elementwise_steps_run_inside_the_kernel_before_them(network, case):
-    lowered = jax.jit(network.run_integer).trace(case[0]).lower(lowering_platforms=("cpu",))
-    assert lowered.as_text().count("custom_call @qjax_") == 1
+    jaxpr = jax.make_jaxpr(lambda x: execute(network.nodes, {"codes": x}, ["sum"]))(case[0])
+    assert str(jaxpr).count("qjax_kernel") == 1
 
 
 @pytest.mark.parametrize(

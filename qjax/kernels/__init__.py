@@ -15,6 +15,7 @@ from qjax.kernels.lanes import (
     take,
 )
 from qjax.kernels.primitive import portable
+from qjax.kernels.sequence import in_sequence
 from qjax.kernels.sources import Constant, Conv, Pool
 from qjax.kernels.transposed import conv_by_phases
 
@@ -30,6 +31,7 @@ __all__ = [
     "elementwise",
     "float_conv",
     "fuse",
+    "in_sequence",
     "multiply",
     "multiply_q31",
     "pack",

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import xla
 
@@ -52,6 +53,12 @@ class Kernel:
         """The source's operands and the program's."""
         arity = self.source.arity if self.source else 0
         return operands[:arity], operands[arity:]
+
+    def shape(self, *operands: Any) -> tuple[int, ...]:
+        """The shape over which the program runs."""
+        if self.source:
+            return self.source.result(*self.split(operands)[0]).shape
+        return jnp.broadcast_shapes(*self.program.lane_shapes([each.shape for each in operands]))
 
     @property
     def sums(self) -> int:

@@ -8,9 +8,10 @@ from typing import Any
 
 import jax
 
+from qjax import kernels
 from qjax.arrays import as_array, is_integer, require_codes
+from qjax.network.execution import execute
 from qjax.network.graph import Node, Tensor
-from qjax.network.slicing import execute_in_slices
 from qjax.steps.base import static
 
 
@@ -134,11 +135,13 @@ def _compile(
     names: Sequence[str],
     collect: Callable[..., Any],
 ) -> Callable[..., Any]:
+    def run(*arrays: jax.Array) -> Sequence[jax.Array]:
+        feeds = {tensor.name: array for tensor, array in zip(inputs, arrays, strict=True)}
+        return execute(nodes, feeds, names)
+
     @jax.jit
     def network(*values: jax.Array) -> Any:
-        arrays = zip(inputs, _checked(inputs, values), strict=True)
-        feeds = {tensor.name: array for tensor, array in arrays}
-        return collect(execute_in_slices(nodes, feeds, names))
+        return collect(kernels.in_sequence(run, *_checked(inputs, values)))
 
     # Where the dtype proves the values valid, checks run only when a new shape is traced.
     proofs = [each.dtype if each.fills_dtype else object for each in inputs]

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from qjax.kernels.cpu import depthwise, elementwise, isa, kernel_gradient, lanewise, rows
 from qjax.kernels.cpu.blocks import axes_of
@@ -20,23 +19,30 @@ from qjax.kernels.sources import KernelGradient, Pool
 
 def lower(kernel: Kernel, native: bool, *operands: jax.Array) -> list[jax.Array]:
     """Computes `kernel`; custom calls are allowed only if `native`."""
-    if native and isa.supported() and all(each.size and each.dtype in DTYPES for each in operands):
+    # XLA can fold or fuse work this small, and a call of our own would prevent that.
+    is_small = (
+        not (kernel.source or kernel.program.per_row) and math.prod(kernel.shape(*operands)) < 64
+    )
+    if native and accepts(operands) and not is_small:
         results = generate(Call(isa.supported()[0]), kernel, operands)
         if results is not None:
             return results
     return kernel.define(*operands)
 
 
+def accepts(operands: Sequence[Any]) -> bool:
+    """Whether this CPU has kernels for such operands."""
+    return bool(isa.supported()) and all(each.size and each.dtype in DTYPES for each in operands)
+
+
 def generate(call: Call, kernel: Kernel, operands: Sequence[Any]) -> list[jax.Array] | None:
-    """Writes and launches the kernel, or returns `None` where XLA does as well."""
+    """Writes and launches the kernel, or returns `None` where no plan fits."""
     source, program = kernel.source, kernel.program
     own, others = kernel.split(operands)
     if program.per_row:
-        return rows.generate(call, program, operands)
+        return rows.generate(call, kernel, operands)
     if source is None:
-        # XLA can fold or fuse work this small, and a call of our own would prevent that.
-        shape = jnp.broadcast_shapes(*program.lane_shapes([each.shape for each in operands]))
-        return None if math.prod(shape) < 64 else elementwise.generate(call, kernel, operands)
+        return elementwise.generate(call, kernel, operands)
     x, axes = own[0], axes_of(own[0].shape, source.window)
     if isinstance(source, KernelGradient):
         return kernel_gradient.generate(call, source, axes, *own)

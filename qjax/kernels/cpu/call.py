@@ -43,7 +43,7 @@ class Call:
     def __init__(self, isa: InstructionSet) -> None:
         self.isa, self.cores = isa, min(count_cores(), MOST_WORKERS)
         self.code = Code(ir.Module(), "task", runtime.TASK_PARAMETERS)
-        self._buffers, self.task, self._scratch = self.code.parameters
+        self.buffers, self.task, self._scratch = self.code.parameters
         self.inputs: list[Any] = []
         self.outputs: list[jax.ShapeDtypeStruct] = []
         self.scratch_bytes = 0
@@ -58,7 +58,7 @@ class Call:
         return self._last_buffer(dtype)
 
     def _last_buffer(self, dtype: DTypeLike) -> Pointer:
-        return self._buffers.to(ADDRESS)[len(self.inputs) + len(self.outputs) - 1].to(dtype)
+        return self.buffers.to(ADDRESS)[len(self.inputs) + len(self.outputs) - 1].to(dtype)
 
     def scratch(self, dtype: DTypeLike, *shape: int) -> Pointer:
         """Memory of the running thread's own, which may be overrun by 128 bytes."""
@@ -80,12 +80,16 @@ class Call:
         workers = self.schedule(most, cycles / most).workers
         return _TASKS_PER_WORKER * workers if workers > 1 else 1, workers
 
-    def run(self, tasks: int, workers: int) -> list[jax.Array]:
+    def finish(self, tasks: int, workers: int) -> int:
+        """Ends the task's code, and returns how many of the workers have anything to do."""
         self.code.finish()
-        workers = min(workers, tasks)
-        if self.scratch_bytes and workers > 1:
+        if self.scratch_bytes and min(workers, tasks) > 1:
             # Or one core's prefetcher would keep taking the lines that the next one writes.
             self.scratch_bytes += 8192
+        return min(workers, tasks)
+
+    def run(self, tasks: int, workers: int) -> list[jax.Array]:
+        workers = self.finish(tasks, workers)
         results = [*self.outputs, jax.ShapeDtypeStruct((workers, self.scratch_bytes), np.uint8)]
         sizes = [each.size * each.dtype.itemsize for each in results]
         name = runtime.register(self.code.module, self.isa, len(self.inputs), sizes, tasks, workers)

@@ -77,6 +77,11 @@ class Code:
         slot.type, slot.align = ir.PointerType(), 64
         return Pointer(self, slot, dtype)
 
+    def declare(self, name: str, result: Any, parameters: Sequence[np.dtype]) -> ir.Function:
+        """A function that is defined elsewhere."""
+        signature = _signature(result, 0, map(llvm_type, parameters))
+        return self.module.globals.get(name) or ir.Function(self.module, signature, name)
+
     def call(self, function: "str | Pointer", result: Any, lanes: int, *arguments: Value) -> Any:
         """Calls a function by name or address. `result` is a dtype, or `None` for no result."""
         signature = _signature(result, lanes, (each.ir.type for each in arguments))

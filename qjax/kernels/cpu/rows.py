@@ -5,22 +5,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from qjax.kernels.cpu.call import Call
 from qjax.kernels.cpu.code import Variable
 from qjax.kernels.cpu.epilogue import Epilogue, cycles_per_element
 from qjax.kernels.cpu.ir import Index, Value
-from qjax.kernels.program import ROW_REDUCTIONS, Program
+from qjax.kernels.primitive import Kernel
+from qjax.kernels.program import ROW_REDUCTIONS
 
 # Each pass takes a group of rows with about this many elements, which hides its steps' latency.
 _GROUP_SIZE = 1024
 _ROW_CYCLES = 30
 
 
-def generate(call: Call, program: Program, operands: Sequence[Any]) -> list[jax.Array]:
-    shape = jnp.broadcast_shapes(*program.lane_shapes([each.shape for each in operands]))
+def generate(call: Call, kernel: Kernel, operands: Sequence[Any]) -> list[jax.Array]:
+    program, shape = kernel.program, kernel.shape(*operands)
     rows, length = math.prod(shape[:-1]), shape[-1]
     row_cycles = _ROW_CYCLES + length * cycles_per_element(program, call.isa.lanes)
     tasks, workers = call.divide(rows * row_cycles)

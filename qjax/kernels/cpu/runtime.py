@@ -44,17 +44,16 @@ def register(
 ) -> str:
     """Makes an FFI target of the module's `task` function, and returns the target's name.
 
-    The call's last result is scratch memory, in equal parts for the workers.
+    The call's last result is scratch memory, in equal parts for the workers. Tasks get a list of
+    the buffers' addresses, before which lies that of the call frame.
     """
     code = Code(module, "handler", [ADDRESS], ADDRESS)
     task = Pointer(code, module.globals["task"], np.uint8)
-    arrays = code.stack(ADDRESS, inputs + len(result_bytes)), code.table(result_bytes, INDEX)
+    arrays = code.stack(ADDRESS, 1 + inputs + len(result_bytes)), code.table(result_bytes, INDEX)
     counts = map(code.constant, (tasks, workers))
     code.finish(code.call("qjax_launch", ADDRESS, 0, *code.parameters, task, *arrays, *counts))
     source = str(module)
-    # The same code has the same name in every process, as JAX's persistent cache needs.
-    name = f"qjax_{isa.name}_{hashlib.sha1(source.encode()).hexdigest()}"
-    if name not in _registered:
+    if (name := _name(source, isa)) not in _registered:
         _load_launcher(isa)
         handler = ctypes.CFUNCTYPE(None)(compiler.load(source, isa, "handler"))
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
@@ -62,28 +61,63 @@ def register(
     return name
 
 
+def link_task(module: ir.Module, isa: InstructionSet, caller: Code) -> Pointer:
+    """Compiles the module's `task` function, and returns its address within `caller`."""
+    source = str(module)
+    if (name := _name(source, isa)) not in _registered:
+        llvm.add_symbol(name, compiler.load(source, isa, "task"))
+        _registered.add(name)
+    return Pointer(caller, caller.declare(name, None, TASK_PARAMETERS), np.uint8)
+
+
+def _name(source: str, isa: InstructionSet) -> str:
+    """The same code has the same name in every process, as JAX's persistent cache needs."""
+    return f"qjax_{isa.name}_{hashlib.sha1(source.encode()).hexdigest()}"
+
+
+def share_tasks(buffers: Pointer, task: Pointer, *arguments: Value) -> None:
+    """Within a task that was given `buffers`, spreads other tasks over the threads.
+
+    The arguments are their buffers, their number, the most workers, scratch, and its size for each.
+    """
+    buffers.code.call("qjax_share", None, 0, buffers.to(ADDRESS)[-1], task, *arguments)
+
+
 @functools.cache
 def _load_launcher(isa: InstructionSet) -> None:
-    code = Code(ir.Module(), "launch", [ADDRESS] * 4 + [INDEX] * 2, ADDRESS)
-    frame, task, buffers, result_bytes, tasks, most_workers = code.parameters
-    frame, buffers, result_bytes = frame.to(ADDRESS), buffers.to(ADDRESS), result_bytes.to(INDEX)
-    _answer_metadata_query(code, frame)
+    for name, define in {"qjax_share": _define_share, "qjax_launch": _define_launch}.items():
+        llvm.add_symbol(name, compiler.load(str(define().module), isa, "main"))
 
-    inputs = _copy_addresses(frame + _FRAME_ARGUMENTS, buffers)
-    last = _copy_addresses(frame + _FRAME_RESULTS, buffers + inputs) - 1
-    for n in code.range(0, last):
-        _ask_for_huge_pages(buffers[inputs + n], result_bytes[n])
 
-    pool_size = code.stack(INDEX, 1)
+def _define_share() -> Code:
+    code = Code(ir.Module(), "main", [*[ADDRESS] * 3, INDEX, INDEX, ADDRESS, INDEX])
+    frame, task, buffers, tasks, most_workers, *scratch = code.parameters
+    frame, pool_size = frame.to(ADDRESS), code.stack(INDEX, 1)
     pool_size.store(1)
     with code.when(most_workers > 1):
         _call_api(code, frame, _API_COUNT_THREADS, pool_size)
     workers = pool_size.load().minimum(most_workers)
     borrow = functools.partial(_call_api, code, frame, _API_SCHEDULE)
-    scratch = buffers[inputs + last], result_bytes[last] // most_workers
     threads.run_tasks(code, borrow, task, buffers, tasks, workers, *scratch)
+    code.finish()
+    return code
+
+
+def _define_launch() -> Code:
+    code = Code(ir.Module(), "main", [ADDRESS] * 4 + [INDEX] * 2, ADDRESS)
+    frame, task, slots, result_bytes, tasks, workers = code.parameters
+    frame, buffers, result_bytes = frame.to(ADDRESS), slots.to(ADDRESS) + 1, result_bytes.to(INDEX)
+    _answer_metadata_query(code, frame)
+    slots.store(frame)
+
+    inputs = _copy_addresses(frame + _FRAME_ARGUMENTS, buffers)
+    results = _copy_addresses(frame + _FRAME_RESULTS, buffers + inputs)
+    for n in code.range(0, results):
+        _ask_for_huge_pages(buffers[inputs + n], result_bytes[n])
+    scratch = buffers[inputs + results - 1], result_bytes[results - 1] // workers
+    share_tasks(buffers, task, buffers, tasks, workers, *scratch)
     code.finish(code.constant(0, ADDRESS))
-    llvm.add_symbol("qjax_launch", compiler.load(str(code.module), isa, "launch"))
+    return code
 
 
 def _copy_addresses(buffers: Pointer, addresses: Pointer) -> Value:

@@ -1,0 +1,91 @@
+"""Kernels that run as one call, against the same function outside a sequence and against NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import qjax
+from qjax import kernels, ops
+from qjax.kernels.cpu import chain, isa
+from tests import oracles
+
+pytestmark = pytest.mark.skipif(
+    not isa.supported() or jax.default_backend() != "cpu", reason="needs the CPU's kernels"
+)
+
+INT8 = qjax.Int(8)
+FIRST, SECOND, LAST = (
+    oracles.codes(np.random.default_rng(0), INT8, shape)
+    for shape in [(3, 5, 40), (1, 40, 40), (160, 7)]
+)
+
+
+def narrow(sums):
+    return (sums >> 9).astype(np.int8)
+
+
+def residual(x):
+    """The first layer's result outlives two others, and a reshaped tensor is also returned."""
+    skip = ops.conv(x, FIRST, epilogue=narrow)
+    y = ops.conv(
+        ops.conv(skip, SECOND, epilogue=narrow), SECOND, epilogue=lambda s: narrow(s) ^ skip
+    )
+    flat = ops.max_pool(y, 2, 2).reshape(len(x), -1)
+    return ops.dense(flat, LAST), flat
+
+
+def residual_in_numpy(x):
+    skip = narrow(oracles.conv(x, FIRST, (1,), [(1, 1)], (1,)))
+    y = narrow(narrow(np.int64(skip) @ SECOND[0]).astype(int) @ SECOND[0]) ^ skip
+    flat = y.reshape(len(x), 4, 2, 40).max(2).reshape(len(x), -1)
+    return np.int64(flat) @ LAST, flat
+
+
+def compiled(function, x):
+    """The function as a sequence, and how many native calls that makes."""
+    lowered = jax.jit(lambda x: kernels.in_sequence(function, x)).lower(x)
+    return lowered.compile(), lowered.as_text().count("custom_call @qjax_")
+
+
+@pytest.mark.parametrize(
+    ("batch", "plan"), [(1, (1, 1, 1)), (23, (5, 3, 1)), (2000, (2000, 1, 3))], ids=str
+)
+def test_slices_and_shared_kernels(rng, monkeypatch, batch, plan):
+    monkeypatch.setattr(chain, "_choose_slices", lambda *args: plan)
+    x = oracles.codes(rng, INT8, (batch, 8, 5))
+    run, calls = compiled(residual, x)
+    assert calls == 1
+    for result, expected in zip(run(x), residual_in_numpy(x), strict=True):
+        np.testing.assert_array_equal(result, expected)
+
+
+def test_work_across_examples_ends_a_chain(rng):
+    def mixing(x):
+        y = ops.conv(x, FIRST, epilogue=narrow)
+        gate = ops.max_pool(y, 8, 1)
+        gated = ops.conv(y[::-1], SECOND, epilogue=lambda sums: narrow(sums) & gate)
+        return [ops.dense(gated.reshape(-1, 160), LAST), ops.dense(gated[0].T, y[1])]
+
+    x = oracles.codes(rng, INT8, (6, 8, 5))
+    with qjax.portable():
+        expected = jax.jit(mixing)(x)
+    for result, wanted in zip(compiled(mixing, x)[0](x), expected, strict=True):
+        np.testing.assert_array_equal(result, wanted, strict=True)
+
+
+def test_memory_does_not_grow_with_the_batch():
+    run, _ = compiled(residual, jax.ShapeDtypeStruct((2**20, 8, 5), np.int8))
+    assert run.memory_analysis().temp_size_in_bytes < 2**23 * chain.Call(None).cores
+
+
+def test_derivatives_and_vmap(rng):
+    def loss(x):
+        return [jnp.sin(ops.conv(x, np.float32(FIRST) / 99)).sum(), ops.top_labels(x, 1)]
+
+    x = rng.normal(size=(2, 3, 8, 5)).astype(np.float32)
+    results = [
+        jax.jit(jax.vmap(jax.grad(lambda x, f=f: f(x)[0])))(x)
+        for f in (loss, lambda x: kernels.in_sequence(loss, x))
+    ]
+    np.testing.assert_array_equal(*results)
