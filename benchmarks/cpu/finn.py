@@ -22,7 +22,7 @@ QONNX = "qonnx.custom_op.general"
 def thresholds():
     """Multithreshold"""
     return {
-        f"{count} thresholds, {layout}": functools.partial(_multithreshold, count, layout)
+        f"{count} a channel, {layout}": functools.partial(_multithreshold, count, layout)
         for count, layout in itertools.product((1, 3, 15, 255), ("NCHW", "NHWC"))
     }
 
