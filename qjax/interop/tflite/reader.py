@@ -77,7 +77,7 @@ def _enter(graph: Reading, tensor: FileTensor) -> Tensor:
 
 def _leave(graph: Reading, tensor: FileTensor) -> Tensor:
     """The network's output for one of the file's."""
-    codes = graph.fetch(tensor)
+    codes = graph.fetch(tensor, lift=graph.lifts(tensor.shape))
     if not (tensor.format and tensor.scale.size):
         return codes
     real = Tensor(graph.fresh(f"{tensor.name}:real"), codes.shape)

@@ -287,6 +287,16 @@ def test_a_file_saved_with_a_batch_runs_at_any_other(load, rng):
         load(f.contents(mixed))
 
 
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_a_constant_output_gets_a_batch_axis(shape, load):
+    f = File()
+    constant = f.codes(shape, 0.5, 0)
+    net = load(f.contents(small(f, f.input((1, 8))), constant))
+    _, values = net(np.zeros((1, 8), np.float32))
+    np.testing.assert_array_equal(values, np.float32(constant.data[None]) / 2, strict=True)
+    assert net.tensors[net.outputs[1]].shape == (1, *shape)
+
+
 def test_constants_may_lie_after_the_flatbuffer(load, rng):
     f, tail = File(), bytearray()
     contents = f.contents(small(f, f.input((1, 8))))
