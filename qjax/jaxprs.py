@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
@@ -16,7 +17,8 @@ def interpret(
 ) -> list[Any]:
     """The results of calling `apply(equation, inputs)` on each equation in turn.
 
-    The jaxpr may be closed. Its constants and literals pass through `constant`.
+    The jaxpr may be closed. Its constants and literals pass through `constant`. A broadcast that
+    reorders axes arrives as a transpose and a broadcast that does not.
     """
     constants, jaxpr = map(constant, getattr(jaxpr, "consts", ())), getattr(jaxpr, "jaxpr", jaxpr)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
@@ -27,9 +29,25 @@ def interpret(
         return values[atom]
 
     for equation in jaxpr.eqns:
-        results = apply(equation, [read(atom) for atom in equation.invars])
+        inputs = [read(atom) for atom in equation.invars]
+        if (parts := _split_broadcast(equation)) is None:
+            results = apply(equation, inputs)
+        else:
+            results = interpret(parts, inputs, apply, constant)
         values.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def _split_broadcast(equation: Any) -> Any:
+    """A jaxpr of those two steps, if the equation is a broadcast that reorders axes."""
+    if equation.primitive.name != "broadcast_in_dim":
+        return None
+    axes = list(equation.params["broadcast_dimensions"])
+    if axes == sorted(axes):
+        return None
+    ordered = equation.replace(params=equation.params | {"broadcast_dimensions": (*sorted(axes),)})
+    order = np.argsort(axes).tolist()
+    return jax.make_jaxpr(lambda x: bind(ordered, [x.transpose(order)]))(equation.invars[0].aval)
 
 
 def bind(equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:

@@ -55,6 +55,13 @@ def test_scaling_the_input_becomes_steps_that_files_can_hold():
     assert kinds(network)[:5] == [*[steps.Arithmetic] * 3, steps.Reshape, steps.Quantize]
 
 
+def test_a_broadcast_that_reorders_axes_is_no_reshape():
+    def swap(x):
+        return jax.lax.broadcast_in_dim(x, x.swapaxes(2, 3).shape, (0, 1, 3, 2))
+
+    assert steps.Transpose in kinds(assert_freezes(nnx.Sequential(swap, quantizer()), X))
+
+
 def test_other_code_on_codes_is_kept():
     model = nnx.Sequential(
         quantizer(), lambda x: ops.avg_pool(x, 2, 2, rounding="floor"), quantizer()

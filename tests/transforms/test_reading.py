@@ -63,6 +63,10 @@ FUNCTIONAL = {
     "resize": (lambda x: jax.image.resize(x, (len(x), 9, 12, 4), "nearest"), "Move"),
     "repeat": (lambda x: x.repeat(2, 1).repeat(2, 2), "Move"),
     "transposes that cancel": (lambda x: jnp.tanh(x.swapaxes(0, 3)).swapaxes(0, 3), "Table"),
+    "broadcast that transposes": (
+        lambda x: lax.broadcast_in_dim(x, (len(x), 6, 4, 6), (0, 1, 3, 2)),
+        "Move",
+    ),
     "stack": (lambda x: jnp.stack([x, -x], 1), "Table Move Move Concatenate"),
     "one table": (lambda x: x * jnp.tanh(nnx.softplus(x)), "Table"),
     "lone clip": (lambda x: x + nnx.relu(x.mean(1, keepdims=True).max(2, keepdims=True)), None),

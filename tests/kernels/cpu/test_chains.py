@@ -74,6 +74,15 @@ def test_work_across_examples_ends_a_chain(rng):
         np.testing.assert_array_equal(result, wanted, strict=True)
 
 
+def test_a_broadcast_that_reorders_axes_is_no_reshape(rng):
+    def swapped(x):
+        return [jax.lax.broadcast_in_dim(ops.dense(x, LAST), (3, 7, 4), (0, 2, 1))]
+
+    x = oracles.codes(rng, INT8, (3, 4, 160))
+    (result,) = compiled(swapped, x)[0](x)
+    np.testing.assert_array_equal(result, (np.int64(x) @ LAST).swapaxes(1, 2))
+
+
 def test_memory_does_not_grow_with_the_batch():
     run, _ = compiled(residual, jax.ShapeDtypeStruct((2**20, 8, 5), np.int8))
     assert run.memory_analysis().temp_size_in_bytes < 2**23 * chain.Call(None).cores
