@@ -1,6 +1,6 @@
 """Interpreting a jaxpr on values of one's own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -48,6 +48,12 @@ def _split_broadcast(equation: Any) -> Any:
     ordered = equation.replace(params=equation.params | {"broadcast_dimensions": (*sorted(axes),)})
     order = np.argsort(axes).tolist()
     return jax.make_jaxpr(lambda x: bind(ordered, [x.transpose(order)]))(equation.invars[0].aval)
+
+
+def keeps_order(name: str, params: Mapping[str, Any]) -> bool:
+    """Whether an interpreted equation is a plain reshape, given that it keeps the size."""
+    is_plain = name == "reshape" and not params.get("dimensions")
+    return is_plain or name in ("squeeze", "broadcast_in_dim")
 
 
 def bind(equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:

@@ -32,8 +32,7 @@ def move_of(equation: Any, others: Sequence[Any]) -> steps.Step | None:
     before, after = equation.invars[0].aval, equation.outvars[0].aval
     if varies(others) or not before.shape[:1] == after.shape[:1] == (1,):
         return None
-    is_reshape = name in ("squeeze", "broadcast_in_dim") and before.size == after.size
-    if is_reshape or (name == "reshape" and params["dimensions"] is None):
+    if jaxprs.keeps_order(name, params) and before.size == after.size:
         return steps.Reshape(after.shape[1:])
     if name == "transpose" and params["permutation"][0] == 0:
         return steps.Transpose(tuple(params["permutation"]))

@@ -30,6 +30,11 @@ class Schedule(NamedTuple):
     workers: int
 
 
+def crowding(size: float) -> float:
+    """How many times a core's cache would have to double to hold `size` bytes."""
+    return math.log2(max(1, size / CACHE_BYTES))
+
+
 def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

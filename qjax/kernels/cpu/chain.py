@@ -17,7 +17,7 @@ from qjax import jaxprs
 from qjax.arrays import is_traced
 from qjax.kernels import cpu
 from qjax.kernels.cpu import runtime
-from qjax.kernels.cpu.call import CACHE_BYTES, Call, Schedule
+from qjax.kernels.cpu.call import CACHE_BYTES, Call, Schedule, crowding
 from qjax.kernels.cpu.ir import ADDRESS, Pointer, Value
 from qjax.kernels.sources import Conv
 
@@ -104,10 +104,14 @@ def run(call: Call, links: Sequence[Link], kept: Sequence[Tensor]) -> bool:
 
     # A reshape's result lies where its input does.
     owners: dict[int, Tensor] = {}
+
+    def owner(operand: Any) -> Any:
+        return owners.get(id(operand), operand)
+
     for link in (each for each in links if not each.kernel):
-        owners[id(link.outputs[0])] = owners.get(id(link.inputs[0]), link.inputs[0])
-    stored = list(dict.fromkeys(owners.get(id(each), each) for each in kept))
-    operands = [[owners.get(id(each), each) for each in stage.operands] for stage in stages]
+        owners[id(link.outputs[0])] = owner(link.inputs[0])
+    stored = list(dict.fromkeys(map(owner, kept)))
+    operands = [list(map(owner, stage.operands)) for stage in stages]
     # The last slice steps back to be full.
     places = _place(call, operands, stored, (call.task * size).minimum(batch - size), size)
 
@@ -122,7 +126,7 @@ def run(call: Call, links: Sequence[Link], kept: Sequence[Tensor]) -> bool:
         runtime.share_tasks(call.buffers, stage.function, addresses, tasks, most, scratch, share)
     arrays = dict(zip(stored, call.run(math.ceil(batch / size), workers), strict=True))
     for tensor in kept:
-        tensor.array = arrays[owners.get(id(tensor), tensor)].reshape(tensor.shape)
+        tensor.array = arrays[owner(tensor)].reshape(tensor.shape)
     return True
 
 
@@ -169,7 +173,7 @@ def _choose_slices(call: Call, links: Sequence[Link], batch: int) -> tuple[int, 
     largest = max(each.outputs[0].example_bytes for each in links)
 
     def cycles(size: int) -> float:
-        return size * work * (1 + 0.015 * math.log2(max(1, 4 * size * largest / CACHE_BYTES)))
+        return size * work * (1 + 0.015 * crowding(4 * size * largest))
 
     def schedule(size: int) -> Schedule:
         tasks = math.ceil(batch / size)

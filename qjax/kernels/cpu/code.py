@@ -79,16 +79,16 @@ class Code:
 
     def declare(self, name: str, result: Any, parameters: Sequence[np.dtype]) -> ir.Function:
         """A function that is defined elsewhere."""
-        signature = _signature(result, 0, map(llvm_type, parameters))
+        return self._declared(name, _signature(result, 0, map(llvm_type, parameters)))
+
+    def _declared(self, name: str, signature: ir.FunctionType) -> ir.Function:
         return self.module.globals.get(name) or ir.Function(self.module, signature, name)
 
     def call(self, function: "str | Pointer", result: Any, lanes: int, *arguments: Value) -> Any:
         """Calls a function by name or address. `result` is a dtype, or `None` for no result."""
         signature = _signature(result, lanes, (each.ir.type for each in arguments))
         if isinstance(function, str):
-            callee = self.module.globals.get(function) or ir.Function(
-                self.module, signature, function
-            )
+            callee = self._declared(function, signature)
         else:
             callee = ir.FormattedConstant(signature.as_pointer(), function.ir.get_reference())
             callee.function_type = signature

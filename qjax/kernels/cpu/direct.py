@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from qjax.kernels.cpu.blocks import Axis, Block, offsets
-from qjax.kernels.cpu.call import CACHE_BYTES, Call, Schedule
+from qjax.kernels.cpu.call import CACHE_BYTES, Call, Schedule, crowding
 from qjax.kernels.cpu.encoding import Encoding, weight_range
 from qjax.kernels.cpu.epilogue import Epilogue, cycles_per_element
 from qjax.kernels.cpu.ir import Index, Value
@@ -103,7 +103,7 @@ class Direct:
         staged = math.prod(block.staged_shape) * problem.channels * step_bytes // tile.dot.depth
         finishing = cycles_per_element(problem.program, call.isa.lanes) * problem.shape[-1]
         work = (panels.cycles(pixels, steps) + pixels * finishing) / self.parts
-        work *= 1 + 0.05 * math.log2(max(1, 4 * staged / CACHE_BYTES))
+        work *= 1 + 0.05 * crowding(4 * staged)
         work += panels.bytes(steps) / self.parts / 128  # Each task reads them into the first cache.
         return problem.schedule(
             call, self.stacks, self.parts, work + staged / 16, panels.bytes(steps), CACHE_BYTES // 2

@@ -179,9 +179,10 @@ class Epilogue:
                 total.store(total.load(lanes) + value)
 
         whole = length - self._tail(length, self.width) if self.has_tail else length
-        for offset in code.range(0, whole, self.width):
-            is_even = not (self.is_ragged and self.steps_back)
-            compute(offset if is_even else offset.minimum(whole - self.width), self.width)
+        overlaps = self.is_ragged and self.steps_back
+        offsets = code.cover(whole, self.width) if overlaps else code.range(0, whole, self.width)
+        for offset in offsets:
+            compute(offset, self.width)
         if self.has_tail:
             fewest = 8 if self.program.packs else 1
             for offset in code.range(whole, length, fewest):

@@ -14,8 +14,6 @@ from qjax.kernels.cpu.call import Call
 from qjax.kernels.cpu.chain import Link, Tensor
 from qjax.kernels.primitive import kernel_p
 
-_RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
-
 
 def run(*operands: jax.Array, jaxpr: Any) -> list[Any]:
     """The jaxpr's results."""
@@ -65,7 +63,7 @@ def _append(links: list[Link], equation: Any, inputs: list[Tensor]) -> Sequence[
 def _sliced(link: Link) -> list[int]:
     """The inputs that a chain would cut along the batch; none if it cannot hold the link."""
     equation, inputs = link.equation, link.inputs
-    if equation.primitive.name in _RESHAPES and not equation.params.get("dimensions"):
+    if jaxprs.keeps_order(equation.primitive.name, equation.params):
         (x,), (y,) = inputs, link.outputs
         return [0] if x.array is None and (x.shape[:1], x.size) == (y.shape[:1], y.size) else []
     if equation.primitive is not kernel_p:

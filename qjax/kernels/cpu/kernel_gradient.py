@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from qjax.kernels.cpu.blocks import Axis, Block, Staging, offsets
-from qjax.kernels.cpu.call import CACHE_BYTES, Call
+from qjax.kernels.cpu.call import Call, crowding
 from qjax.kernels.cpu.code import Variable
 from qjax.kernels.cpu.encoding import centred_floats
 from qjax.kernels.cpu.ir import Index, Pointer, Value
@@ -88,7 +88,7 @@ class _Plan:
         if self.tiling:
             work += 3 * steps * (rows + columns) / call.isa.lanes
             footprint = 4 * (results + points * groups * steps * (rows + columns))
-            work *= 1 + 0.1 * math.log2(max(1, 2 * footprint / CACHE_BYTES))
+            work *= 1 + 0.1 * crowding(2 * footprint)
         return self.block.count * (points * groups * work + results / 8) + 4 * call.cores * results
 
     def stage(self, call: Call, gap: int) -> tuple[Staging, Pointer]:

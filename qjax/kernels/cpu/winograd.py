@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from qjax.kernels.cpu.blocks import Block
-from qjax.kernels.cpu.call import CACHE_BYTES, Call, Schedule
+from qjax.kernels.cpu.call import Call, Schedule, crowding
 from qjax.kernels.cpu.direct import Problem
 from qjax.kernels.cpu.encoding import Encoding, largest_sum, weight_range
 from qjax.kernels.cpu.epilogue import Epilogue, cycles_per_element
@@ -65,7 +65,7 @@ class Winograd:
         finishing = block.pixels * (cycles_per_element(problem.program, isa.lanes) * features + 6)
         footprint = staged + tiles * points * (pixel_bytes + 4 * min(features, _CHUNK_FEATURES))
         work = staged / 16 + spreading + (products + finishing) / self.parts
-        work *= 1 + 0.05 * math.log2(max(1, 4 * footprint / CACHE_BYTES))
+        work *= 1 + 0.05 * crowding(4 * footprint)
         return problem.schedule(
             call, block.count, self.parts, work, points * panels.bytes(steps), footprint
         )

@@ -101,10 +101,7 @@ class Value:
 
     @property
     def is_reshape(self) -> bool:
-        same_order = (
-            self.op in RESHAPES and not self.params.get("dimensions")
-        ) or self.op == "squeeze"
-        return same_order and self.size == self.inputs[0].size
+        return jaxprs.keeps_order(self.op, self.params) and self.size == self.inputs[0].size
 
     @property
     def is_tensor(self) -> bool:
