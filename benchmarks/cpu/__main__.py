@@ -12,7 +12,7 @@ import statistics
 from pathlib import Path
 
 from benchmarks import timing
-from benchmarks.cpu import ceilings, convolutions, finn, models, operators
+from benchmarks.cpu import ceilings, convolutions, finn, models, operators, portable
 
 SUITES = {
     suite.__name__.replace("_", "-"): suite
@@ -22,6 +22,7 @@ SUITES = {
         convolutions.binary,
         models.tflite_64,
         models.tflite_1,
+        portable.portable,
         finn.thresholds,
         finn.qonnx,
         operators.operators,

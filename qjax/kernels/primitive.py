@@ -19,7 +19,7 @@ _portable = jax.make_user_context(False)
 
 
 def portable(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
-    """A context in which every op runs its portable `jax.lax` definition, not a fast kernel.
+    """A context in which every op runs in plain XLA, without generated kernels.
 
     Integer results are the same either way. Jitted functions are traced again when it changes.
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from qjax.kernels import xla_cpu
 from qjax.kernels.cpu import depthwise, elementwise, isa, kernel_gradient, lanewise, rows
 from qjax.kernels.cpu.blocks import axes_of
 from qjax.kernels.cpu.call import Call
@@ -27,7 +28,7 @@ def lower(kernel: Kernel, native: bool, *operands: jax.Array) -> list[jax.Array]
         results = generate(Call(isa.supported()[0]), kernel, operands)
         if results is not None:
             return results
-    return kernel.define(*operands)
+    return xla_cpu.lower(kernel, *operands)
 
 
 def accepts(operands: Sequence[Any]) -> bool:
