@@ -1,6 +1,6 @@
 """One JAX primitive, a source of sums followed by an elementwise program, and its lowerings."""
 
-from qjax.kernels import batching, lowering  # noqa: F401  They register the primitive's rules.
+from qjax.kernels import batching, eager, lowering  # noqa: F401  They register its rules.
 from qjax.kernels.fusion import Epilogue, channel_sums, elementwise, fuse, pointwise, then
 from qjax.kernels.gradients import float_conv
 from qjax.kernels.lanes import (
@@ -14,6 +14,7 @@ from qjax.kernels.lanes import (
     signs,
     take,
 )
+from qjax.kernels.memo import derived
 from qjax.kernels.primitive import portable
 from qjax.kernels.sequence import in_sequence
 from qjax.kernels.sources import Constant, Conv, Pool
@@ -27,6 +28,7 @@ __all__ = [
     "channel_sums",
     "conv_by_phases",
     "count_reached",
+    "derived",
     "divide",
     "elementwise",
     "float_conv",

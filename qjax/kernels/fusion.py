@@ -12,6 +12,8 @@ from jax import lax
 
 from qjax import jaxprs
 from qjax.arrays import is_traced
+from qjax.kernels.fingerprint import LARGEST_ARRAY_BYTES, fingerprint
+from qjax.kernels.memo import Recent, derived, eager_context
 from qjax.kernels.primitive import Kernel, kernel_p
 from qjax.kernels.program import (
     DTYPES,
@@ -22,11 +24,13 @@ from qjax.kernels.program import (
     Program,
     apply,
 )
-from qjax.kernels.sources import Source
+from qjax.kernels.sources import Conv, Source
 
 Epilogue = Callable[[Any], Any]
 
 _apply = jax.jit(apply, static_argnums=(0, 1), inline=True)
+# Traced epilogues of eager calls.
+_plans = Recent(256)
 
 
 def then(epilogue: Epilogue | None, result: Any) -> Any:
@@ -37,10 +41,22 @@ def then(epilogue: Epilogue | None, result: Any) -> Any:
 def fuse(source: Source, operands: Sequence[Any], epilogue: Epilogue | None = None) -> Any:
     """`epilogue(source(*operands))`, with the epilogue's elementwise start inside the kernel."""
     result = source.result(*operands)
+    context = None if is_traced(operands) else eager_context()
+    if context is not None and isinstance(source, Conv) and isinstance(operands[1], np.ndarray):
+        # JAX would wrap them anew on each call, which hides that they have been packed before.
+        x, weights, *others = operands
+        operands = (x, derived(weights, _device_copy, lambda: _device_copy(weights)), *others)
     if epilogue is None:
         return Kernel(source, Program.identity(result.dtype)).bind(*operands)[0]
-    splitter = _Splitter(result.shape, source, operands)
-    return splitter.run(epilogue, [result], [splitter.emit("operand", result.dtype, constant=0)])
+    if context is None or (computed := fingerprint(epilogue)) is None:
+        return _Splitter(result.shape, source).split(epilogue, [result], operands)(*operands)
+    key = (context, source, result.shape, result.dtype, computed)
+    if (plan := _plans.get(key)) is None:
+        plan = _Splitter(result.shape, source, copies=True).split(epilogue, [result], operands)
+        # An epilogue that changes what it reads must run each time.
+        if plan.is_worth_keeping and fingerprint(epilogue) == computed:
+            _plans.add(key, plan)
+    return plan(*operands)
 
 
 def pointwise(function: Callable[..., Any], *arrays: Any) -> Any:
@@ -73,7 +89,7 @@ def channel_sums(function: Callable[..., tuple[Any, Any]], *arrays: Any) -> tupl
     Each float32 array in `terms` is summed over all axes but the last, in no fixed order.
     """
     splitter = _Splitter(jnp.broadcast_shapes(*map(jnp.shape, arrays)))
-    return splitter.run(function, arrays, arrays, with_sums=True)
+    return splitter.split(function, arrays, with_sums=True)()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,82 +105,123 @@ class _Literal:
     value: np.ndarray
 
 
-@dataclasses.dataclass(eq=False)
 class _Later:
     """A value that XLA computes after the kernel."""
 
-    value: Any = None
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """A function after the split. Calling it on the source's operands gives the function's result.
+
+    Attributes:
+        operands: The program's own.
+        stored: The kernel's outputs, before those that it sums.
+        postponed: Each equation to run after the kernel, with its inputs and outputs.
+        results: The function's, of which the first `kept` are not summed.
+        shapes: Their pytree.
+    """
+
+    kernel: Kernel | None
+    operands: list[Any]
+    stored: list[_Lane]
+    postponed: list[tuple[Any, list[Any], list[_Later]]]
+    results: list[Any]
+    kept: int
+    shapes: Any
+    has_effects: bool
+
+    @property
+    def is_worth_keeping(self) -> bool:
+        held = jax.tree.leaves((self.operands, self.results, [each[1] for each in self.postponed]))
+        sizes = (getattr(each, "nbytes", 0) for each in held)
+        return not self.has_effects and max(sizes, default=0) <= LARGEST_ARRAY_BYTES
+
+    def __call__(self, *source_operands: Any) -> Any:
+        outputs = self.kernel.bind(*source_operands, *self.operands) if self.kernel else []
+        values: dict[_Lane | _Later, Any] = dict(zip(self.stored, outputs, strict=False))
+        sums = iter(outputs[len(self.stored) :])
+
+        def read(value: Any) -> Any:
+            return values[value] if isinstance(value, _Lane | _Later) else _known(value)
+
+        for equation, inputs, placeholders in self.postponed:
+            results = _evaluate(equation, [read(value) for value in inputs])
+            values.update(zip(placeholders, results, strict=True))
+
+        def finish(n: int, value: Any, shape: tuple[int, ...]) -> Any:
+            if n >= self.kept and isinstance(value, _Lane):
+                return next(sums)
+            array = _expand(read(value), shape)
+            return array.sum(tuple(range(array.ndim - 1))) if n >= self.kept else array
+
+        leaves, structure = jax.tree.flatten(self.shapes)
+        return jax.tree.unflatten(
+            structure, [finish(n, self.results[n], each.shape) for n, each in enumerate(leaves)]
+        )
 
 
 class _Splitter:
     """Walks a jaxpr, running each equation before, inside or after the kernel.
 
-    Arrays computed before it are not broadcast until something needs their full shape.
+    Arrays computed before it are not broadcast until something needs their full shape. With
+    `copies`, the plan shares no memory with the NumPy arrays that the function captured.
     """
 
     def __init__(
-        self, shape: tuple[int, ...], source: Source | None = None, operands: Sequence[Any] = ()
+        self, shape: tuple[int, ...], source: Source | None = None, copies: bool = False
     ) -> None:
-        self.shape, self.source, self.source_operands = shape, source, operands
+        self.shape, self.source, self.copies = shape, source, copies
         self.instructions: dict[Instruction, _Lane] = {}
         self.operands: list[Any] = []
         self.postponed: list[tuple[Any, list[Any], list[_Later]]] = []
         self.is_differentiable = False
 
-    def run(
+    def split(
         self,
         function: Callable[..., Any],
-        examples: Sequence[Any],
         arguments: Sequence[Any],
+        source_operands: Sequence[Any] = (),
         with_sums: bool = False,
-    ) -> Any:
+    ) -> _Plan:
+        """`arguments` are arrays, or else the type of the source's result."""
         # A new function each time, or JAX would reuse a trace whose captured arrays have changed.
-        closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*examples)
-        floats = [
-            each for each in (*closed.consts, *self.source_operands, *examples) if is_traced(each)
-        ]
-        self.is_differentiable = any(jnp.issubdtype(each.dtype, jnp.inexact) for each in floats)
+        closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(
+            *arguments
+        )
+        traced = filter(is_traced, (*closed.consts, *source_operands, *arguments))
+        self.is_differentiable = any(jnp.issubdtype(each.dtype, jnp.inexact) for each in traced)
+        if self.source:
+            arguments = [self.emit("operand", arguments[0].dtype, constant=0)]
         results = self.walk(closed, arguments)
         kept = len(results) - (len(jax.tree.leaves(shapes[1])) if with_sums else 0)
 
         needed = results[:kept] + [value for _, inputs, _ in self.postponed for value in inputs]
         stored = list(dict.fromkeys(value for value in needed if isinstance(value, _Lane)))
         summed = [value for value in results[kept:] if isinstance(value, _Lane)]
-        outputs = self.launch(stored + summed, len(summed))
-        lanes, sums = dict(zip(stored, outputs, strict=False)), iter(outputs[len(stored) :])
-
-        def read(value: Any) -> Any:
-            return lanes[value] if isinstance(value, _Lane) else _known(value)
-
-        for equation, inputs, placeholders in self.postponed:
-            values = _evaluate(equation, [read(value) for value in inputs])
-            for placeholder, value in zip(placeholders, values, strict=True):
-                placeholder.value = value
-
-        def finish(n: int, value: Any, shape: tuple[int, ...]) -> Any:
-            if n >= kept and isinstance(value, _Lane):
-                return next(sums)
-            array = _expand(read(value), shape)
-            return array.sum(tuple(range(array.ndim - 1))) if n >= kept else array
-
-        leaves, structure = jax.tree.flatten(shapes)
-        return jax.tree.unflatten(
-            structure, [finish(n, results[n], each.shape) for n, each in enumerate(leaves)]
+        kernel, operands = self.kernel(stored + summed, len(summed))
+        return _Plan(
+            kernel, operands, stored, self.postponed, results, kept, shapes, bool(closed.effects)
         )
 
-    def launch(self, outputs: list[_Lane], summed: int) -> list[jax.Array]:
+    def kernel(self, outputs: list[_Lane], summed: int) -> tuple[Kernel | None, list[Any]]:
+        """The kernel that computes `outputs`, and its program's operands."""
         if not outputs:
-            return []
+            return None, []
         program = Program(tuple(self.instructions), tuple(lane.number for lane in outputs))
         operands = self.operands
         if self.source is None:
             shapes = program.lane_shapes([jnp.shape(operand) for operand in operands])
             if jnp.broadcast_shapes(*shapes) != self.shape:
                 operands = [*operands, jnp.zeros(self.shape, bool)]  # Only sets the shape.
-        return Kernel(self.source, program, summed).bind(*self.source_operands, *operands)
+        return Kernel(self.source, program, summed), operands
 
     def walk(self, closed: Any, arguments: Sequence[Any]) -> list[Any]:
-        return jaxprs.interpret(closed, arguments, self.place, _constant)
+        return jaxprs.interpret(closed, arguments, self.place, self.constant)
+
+    def constant(self, value: Any) -> Any:
+        if type(value) is np.ndarray and not value.ndim:
+            return _Literal(value.copy())
+        return _device_copy(value) if self.copies and not isinstance(value, jax.Array) else value
 
     def place(self, equation: Any, inputs: list[Any]) -> Sequence[Any]:
         name, params = equation.primitive.name, equation.params
@@ -278,8 +335,8 @@ def _evaluate(equation: Any, inputs: list[Any]) -> Sequence[Any]:
     return jaxprs.bind(equation, inputs)
 
 
-def _constant(value: Any) -> Any:
-    return _Literal(value) if type(value) is np.ndarray and not value.ndim else value
+def _device_copy(array: np.ndarray) -> jax.Array:
+    return jax.device_put(np.array(array))  # A CPU array may share the memory that it is given.
 
 
 def _is_packed(value: Any) -> bool:
@@ -287,7 +344,7 @@ def _is_packed(value: Any) -> bool:
 
 
 def _known(value: Any) -> Any:
-    return value.value if isinstance(value, _Literal | _Later) else value
+    return value.value if isinstance(value, _Literal) else value
 
 
 def _expand(value: Any, shape: tuple[int, ...]) -> Any:

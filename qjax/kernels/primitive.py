@@ -1,15 +1,16 @@
-"""The primitive behind every fast op. Its rules are in `batching`, `gradients` and `lowering`."""
+"""The primitive behind every fast op.
+
+Its rules are in `batching`, `eager`, `gradients` and `lowering`.
+"""
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import xla
 
 from qjax.kernels.lanes import signs
 from qjax.kernels.program import Program
@@ -83,7 +84,6 @@ class Kernel:
 
 kernel_p = Primitive("qjax_kernel")
 kernel_p.multiple_results = True
-kernel_p.def_impl(functools.partial(xla.apply_primitive, kernel_p))
 
 
 @kernel_p.def_abstract_eval

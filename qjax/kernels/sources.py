@@ -11,10 +11,8 @@ from jax import lax
 
 from qjax.arrays import Array, is_integer, is_traced
 from qjax.formats import Format
+from qjax.kernels.memo import eager_context
 from qjax.window import Window
-
-# Its result is a tracer exactly when a function is being compiled.
-_probe = jax.jit(lambda: np.int8(0))
 
 
 class Constant:
@@ -27,7 +25,7 @@ class Constant:
     @classmethod
     def if_compiling(cls, array: Array) -> "Constant | None":
         """`None` for traced weights, and in eager calls, which must not compile for new ones."""
-        return None if is_traced(array) or not is_traced(_probe()) else cls(array)
+        return None if is_traced(array) or eager_context() is not None else cls(array)
 
     def __hash__(self) -> int:
         return hash(self._key)

@@ -1,5 +1,6 @@
 """Transposed convolution as one plain convolution for each phase of the stride."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from qjax.arrays import Array
+from qjax.kernels.memo import derived
 from qjax.window import Window
 
 
@@ -21,7 +23,8 @@ def conv_by_phases(
     whose spatial shape is `spatial`, with part of the kernel. `window.padding` pads the input
     after it is spread out.
     """
-    rank = len(spatial)
+    if not (rank := len(spatial)):
+        return convolve(kernel, window)
     sizes = [
         (size - 1) * stride + 1 + low + high - extent + 1
         for size, stride, (low, high), extent in zip(
@@ -31,7 +34,7 @@ def conv_by_phases(
     counts = [-(-size // stride) for size, stride in zip(sizes, window.strides, strict=True)]
     phases = []
     for phase in itertools.product(*map(range, window.strides)):
-        part, padding, dilation = kernel, [], []
+        chosen, padding, dilation = [], [], []
         for axis in range(rank):
             stride = window.strides[axis]
             reach = [
@@ -39,14 +42,21 @@ def conv_by_phases(
                 for tap in range(window.shape[axis])
             ]
             taps = [tap for tap, position in enumerate(reach) if position % stride == 0]
-            # A phase that no tap reaches still needs its bias and epilogue.
-            part = part.take(np.array(taps or [0]), axis) * bool(taps)
+            chosen.append(tuple(taps))
             reads = [reach[tap] // stride for tap in taps] or [0]
             padding.append((-reads[0], counts[axis] + reads[-1] - spatial[axis]))
             dilation.append(reads[1] - reads[0] if len(reads) > 1 else 1)
+        part = derived(kernel, tuple(chosen), functools.partial(_take_taps, kernel, chosen))
         phase_window = Window(part.shape[:rank], (1,) * rank, tuple(padding), tuple(dilation))
         phases.append(convolve(part, phase_window))
     return jax.tree.map(lambda *arrays: _interleave(list(arrays), window, sizes), *phases)
+
+
+def _take_taps(kernel: Array, chosen: Sequence[Sequence[int]]) -> Array:
+    for axis, taps in enumerate(chosen):
+        # A phase that no tap reaches still needs its bias and epilogue.
+        kernel = kernel.take(np.array(taps or [0]), axis) * int(bool(taps))
+    return kernel
 
 
 def _interleave(phases: list[jax.Array], window: Window, sizes: Sequence[int]) -> jax.Array:

@@ -34,8 +34,8 @@ def lower(kernel: Kernel, *operands: jax.Array) -> list[jax.Array]:
         return kernel.define(*operands, evaluate=functools.partial(conv_by_shifts, conv))
     if conv.x_format is None or conv.kernel_format is None:
         return kernel.define(*operands)
-    reaches = (min(reach_of(each), 128) for each in (conv.x_format, conv.kernel_format))
-    multiply = functools.partial(_in_floats, *reaches)
+    x_reach, reach = (min(reach_of(each), 128) for each in (conv.x_format, conv.kernel_format))
+    multiply = functools.partial(_in_floats, x_reach, reach)
     return kernel.define(*operands, evaluate=functools.partial(conv_by_bytes, conv, multiply))
 
 

@@ -103,7 +103,13 @@ def binarize(x: Array, thresholds: Any = 0, mask: Any = True) -> PackedBits:
             )
     if mask.dtype != bool:
         raise TypeError(f"mask must hold booleans, got dtype {mask.dtype}")
-    return kernels.pointwise(lambda x: pack_bits((x > thresholds) == mask), x)
+    # Vectors reach a kernel as operands; scalars would be compiled into it.
+    return _binarize(x, thresholds.reshape(-1), mask.reshape(-1))
+
+
+@kernels.elementwise
+def _binarize(x: jax.Array, thresholds: jax.Array, mask: jax.Array) -> PackedBits:
+    return pack_bits((x > thresholds) == mask)
 
 
 def binary_conv(
@@ -167,11 +173,16 @@ def _convolve_packed(
     pad_value: int,
     epilogue: kernels.Epilogue | None,
 ) -> Any:
-    kernel, is_packed = unpack_bits(packed_kernel), packed_kernel.channels % 8 == 0
+    def unpack() -> tuple[Array, Array]:
+        kernel = unpack_bits(packed_kernel)
+        return kernel, kernel.sum(tuple(range(kernel.ndim - 1)), np.int32)
+
+    kernel, totals = kernels.derived(packed_kernel.words, packed_kernel.shape, unpack)
+    is_packed = packed_kernel.channels % 8 == 0
     constant = kernels.Constant.if_compiling(kernel)
     source = kernels.Conv(window, groups, BIPOLAR, BIPOLAR, constant, is_packed=is_packed)
     # Padding holds the zero point, which the bias then adds back to every tap.
-    bias = pad_value * kernel.sum(tuple(range(kernel.ndim - 1)), np.int32)
+    bias = pad_value * totals
     codes = x.words if is_packed else unpack_bits(x)
     return kernels.fuse(source, (codes, kernel, np.int32(pad_value), bias), epilogue)
 

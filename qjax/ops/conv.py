@@ -102,7 +102,8 @@ def dense(
         row = _linear(_index(x, None), kernel, Window.over((), ()), 1, coding, bias, wide, None)
         return kernels.then(epilogue, _index(row, 0))
     window = Window.over(x.shape[1:-1], 1)
-    kernel = _index(kernel, (None,) * len(window.shape))
+    if axes := (None,) * len(window.shape):
+        kernel = kernels.derived(kernel, axes, functools.partial(_index, kernel, axes))
     return _linear(x, kernel, window, 1, coding, bias, wide, epilogue)
 
 
@@ -224,9 +225,7 @@ def _as_operand(name: str, value: Any) -> Any:
 
 def _index(value: Any, index: Any) -> Any:
     """Adds or drops leading axes, which leaves a scale for each channel valid."""
-    if index == ():
-        return value
     if isinstance(value, QArray):
         codes, carrier = _index((value.codes, value.carrier), index)
         return dataclasses.replace(value, codes=codes, carrier=carrier)
-    return jax.tree.map(lambda array: namespace(array).asarray(array)[index], value)
+    return jax.tree.map(lambda array: namespace(array).array(array)[index], value)

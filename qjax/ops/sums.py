@@ -56,8 +56,7 @@ class IntegerOperands:
         )
         if is_traced(kernel_zero_point) or kernel_zero_point.any():
             kernel_format = Int(max(kernel_reach, 1).bit_length() + 1)
-            xp = namespace(kernel, kernel_zero_point)
-            kernel = (xp.asarray(kernel, np.int32) - kernel_zero_point).astype(kernel_format.dtype)
+            kernel = _centred(kernel, kernel_zero_point, kernel_format.dtype)
 
         taps = math.prod(window)
         if taps * kernel_reach * (min(x_reach, 255) if wide else x_reach) >= 2**31:
@@ -107,6 +106,15 @@ class IntegerOperands:
             zeros,
             lambda low: finish(Wide.of(high, 8) + low),
         )
+
+
+def _centred(kernel: Array, zero_point: Array, dtype: np.dtype) -> Array:
+    def subtract() -> Array:
+        return (namespace(kernel, zero_point).asarray(kernel, np.int32) - zero_point).astype(dtype)
+
+    if is_traced(zero_point):
+        return subtract()
+    return kernels.derived(kernel, (zero_point.tobytes(), dtype), subtract)
 
 
 def _operand(
