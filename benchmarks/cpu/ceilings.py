@@ -9,7 +9,7 @@ from benchmarks.timing import compare, waiting
 from qjax import kernels
 from qjax.kernels.cpu import isa, lookup
 from qjax.kernels.cpu.call import Call
-from qjax.kernels.cpu.code import Variable
+from qjax.kernels.cpu.ir import Variable
 
 _STEPS, _ROWS, _COLUMNS = 2**16, 5, 2
 

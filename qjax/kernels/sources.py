@@ -1,6 +1,7 @@
 """What a kernel computes before its epilogue. Calling a source is its portable definition."""
 
 import dataclasses
+import functools
 import hashlib
 from typing import Any, ClassVar
 
@@ -26,6 +27,10 @@ class Constant:
     def if_compiling(cls, array: Array) -> "Constant | None":
         """`None` for traced weights, and in eager calls, which must not compile for new ones."""
         return None if is_traced(array) or eager_context() is not None else cls(array)
+
+    @functools.cached_property
+    def range(self) -> tuple[int, int]:
+        return int(self.array.min()), int(self.array.max())
 
     def __hash__(self) -> int:
         return hash(self._key)

@@ -215,6 +215,7 @@ def _scale_by_any(
 def _scale_floats(
     acc: jax.Array, ratio: jax.Array, zero_point: jax.Array, *, format: Int
 ) -> jax.Array:
-    scaled = jnp.clip(acc.astype(jnp.float32) * ratio, -(2.0**22), 2.0**22) + ROUNDER
+    # The bits of positive floats rise with their values, so large ones saturate unclipped.
+    scaled = jnp.maximum(acc.astype(jnp.float32) * ratio, -(2.0**22)) + ROUNDER
     bits = jax.lax.bitcast_convert_type(scaled, jnp.int32)
     return saturate(bits + (zero_point - ROUNDER_BITS), format)

@@ -1,6 +1,7 @@
 """Cutting a sliding-window op into blocks of pixels, and staging a block's input."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qjax.kernels.cpu.call import Call
-from qjax.kernels.cpu.code import Code
-from qjax.kernels.cpu.ir import Index, Pointer, Value
+from qjax.kernels.cpu.ir import Code, Index, Pointer, Value
 from qjax.window import Window
+
+_SPLITS = {*range(1, 17), *(base << power for base in (5, 6, 7, 8) for power in range(24))}
 
 
 class Axis(NamedTuple):
@@ -63,46 +65,44 @@ class Block:
     granules: tuple[int, ...]
 
     @classmethod
-    def choices(cls, axes: tuple[Axis, ...], granules: Sequence[int] = ()) -> Iterator["Block"]:
-        granules = tuple(granules or [1] * len(axes))
-        counts = [axis.outputs for axis in axes]
+    @functools.lru_cache(256)
+    def choices(cls, axes: tuple[Axis, ...], granules: tuple[int, ...] = ()) -> list["Block"]:
+        granules, counts = granules or (1,) * len(axes), [axis.outputs for axis in axes]
+        shapes = []
         for n, (count, granule) in enumerate(zip(counts, granules, strict=True)):
-            splits = {
-                *range(1, 17),
-                *(base << power for base in (5, 6, 7, 8) for power in range(24)),
-            }
-            for size in sorted({math.ceil(count / split / granule) * granule for split in splits}):
-                yield cls(axes, (1,) * n + (min(size, count), *counts[n + 1 :]), granules)
+            for size in sorted({math.ceil(count / each / granule) * granule for each in _SPLITS}):
+                shapes.append((1,) * n + (min(size, count), *counts[n + 1 :]))
             if granule > 1:
                 break
+        return [cls(axes, shape, granules) for shape in dict.fromkeys(shapes)]
 
-    @property
+    @functools.cached_property
     def pixels(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @functools.cached_property
     def grid(self) -> list[int]:
         return [
             math.ceil(axis.outputs / size) for axis, size in zip(self.axes, self.shape, strict=True)
         ]
 
-    @property
+    @functools.cached_property
     def count(self) -> int:
         return math.prod(self.grid)
 
-    @property
+    @functools.cached_property
     def rounded(self) -> list[int]:
         return [
             math.ceil(size / unit) * unit
             for size, unit in zip(self.shape, self.granules, strict=True)
         ]
 
-    @property
+    @functools.cached_property
     def skips(self) -> list[int]:
         """The spacing of the staged inputs: rows that no window reads are left out."""
         return [axis.stride if axis.taps == 1 else 1 for axis in self.axes[:-1]] + [1]
 
-    @property
+    @functools.cached_property
     def staged_shape(self) -> list[int]:
         sizes = zip(self.axes, self.rounded, self.skips, strict=True)
         return [(axis.reach(size) - 1) // skip + 1 for axis, size, skip in sizes]
@@ -158,7 +158,12 @@ class Staging:
 
         A `gap` of that many elements follows each pixel.
         """
-        self.code, self.block, self.x = call.code, block, x
+        self.code, self.vector_bytes, self.block, self.x = (
+            call.code,
+            call.isa.vector_bytes,
+            block,
+            x,
+        )
         self.channels, self.conversion, self.gap, axes = channels, conversion, gap, block.axes
         self.in_place = in_place and all(
             0 <= -axis.low <= axis.size - axis.reach(axis.outputs) for axis in axes
@@ -245,3 +250,13 @@ def dot(index: Sequence[Any], strides: Sequence[int]) -> Any:
 
 def _ravel(index: Sequence[Value], shape: Sequence[int]) -> Value:
     return dot(index, [math.prod(shape[n + 1 :]) for n in range(len(shape))])
+
+
+def unpacked_order(lanes: int, part: int = 16) -> np.ndarray:
+    """The order in which x86 interleaves: the low half of each 16 bytes, then the high halves."""
+    return np.arange(lanes).reshape(-1, 2, part // 2).swapaxes(0, 1).ravel()
+
+
+def interleave(a: Value, b: Value) -> list[Value]:
+    order = unpacked_order(a.lanes, 16 // a.dtype.itemsize)[:, None] + [0, a.lanes]
+    return [a.shuffle(half.tolist(), b) for half in order.reshape(2, -1)]

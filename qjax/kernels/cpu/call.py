@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from llvmlite import ir
 from numpy.typing import DTypeLike
 
 from qjax.kernels.cpu import runtime
-from qjax.kernels.cpu.code import Code
-from qjax.kernels.cpu.ir import ADDRESS, Pointer
+from qjax.kernels.cpu.assembly import Module
+from qjax.kernels.cpu.ir import ADDRESS, Code, Pointer
 from qjax.kernels.cpu.isa import InstructionSet
 from qjax.kernels.cpu.threads import MOST_WORKERS
 
@@ -47,7 +46,7 @@ class Call:
 
     def __init__(self, isa: InstructionSet) -> None:
         self.isa, self.cores = isa, min(count_cores(), MOST_WORKERS)
-        self.code = Code(ir.Module(), "task", runtime.TASK_PARAMETERS)
+        self.code = Code(Module(isa.name), "main", runtime.TASK_PARAMETERS)
         self.buffers, self.task, self._scratch = self.code.parameters
         self.inputs: list[Any] = []
         self.outputs: list[jax.ShapeDtypeStruct] = []

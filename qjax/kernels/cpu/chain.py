@@ -90,7 +90,7 @@ class _Stage(Call):
 
     def run(self, tasks: int, workers: int) -> list[Any]:
         self.tasks, self.workers = tasks, self.finish(tasks, workers)
-        self.function = runtime.link_task(self.code.module, self.isa, self.caller)
+        self.function = self.caller.link(self.code.module)
         return self.outputs
 
 

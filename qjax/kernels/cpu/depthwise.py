@@ -1,4 +1,4 @@
-"""Depthwise convolution: two taps at a step on bytes where the CPU can, and otherwise in floats."""
+"""Depthwise convolution: four or two taps a step on bytes where the CPU can, or else in floats."""
 
 import math
 
@@ -8,13 +8,13 @@ import numpy as np
 from qjax.arrays import namespace
 from qjax.formats import reach_of
 from qjax.kernels.cpu import lanewise
-from qjax.kernels.cpu.blocks import Block, Staging, offsets
+from qjax.kernels.cpu.blocks import Block, Staging, interleave, offsets, unpacked_order
 from qjax.kernels.cpu.call import Call
-from qjax.kernels.cpu.code import Variable
 from qjax.kernels.cpu.direct import Problem
 from qjax.kernels.cpu.encoding import Encoding, largest_sum, weight_range
-from qjax.kernels.cpu.ir import Pointer, Value, join
+from qjax.kernels.cpu.ir import Pointer, Value, Variable, join
 from qjax.kernels.cpu.isa import Dot
+from qjax.kernels.cpu.stacked import Stacked
 from qjax.kernels.cpu.tiles import first_columns
 
 # Sixteen products of a byte and a digit from -8 to 8 fit in 16 bits.
@@ -22,6 +22,8 @@ _BASE, _MOST_PAIRS = 16, 8
 
 
 def generate(call: Call, problem: Problem) -> list[jax.Array]:
+    if plan := min(Stacked.choices(call, problem), key=lambda p: p.schedule(call), default=None):
+        return plan.generate(call)
     byte_pairs = [dot for dot in call.isa.dots if dot.total == np.int16]
     fits = byte_pairs and problem.x.dtype.itemsize == 1 and problem.conv.x_format
     reducer: lanewise.Reducer
@@ -75,7 +77,9 @@ class _DigitPairs:
         is_small = max(map(abs, weight_range(problem.conv))) <= _BASE // 2
         digits = xp.stack([kernel] if is_small else [kernel - _BASE * high, high]).astype(np.int8)
         self.digits = len(digits)
-        columns = first_columns(1, problem.channels, self.lanes)[:, None] + _unpacked(self.lanes)
+        columns = first_columns(1, problem.channels, self.lanes)[:, None] + unpacked_order(
+            self.lanes
+        )
         taps = xp.take(digits, columns, -1).reshape(len(digits), -1, 2, *columns.shape)
         self.weights = call.input(taps.transpose(3, 1, 0, 4, 2))
 
@@ -104,7 +108,7 @@ class _DigitPairs:
                 weights = (self.weights + (first * self.pairs + pair) * step_size).load(step_size)
                 for pixel, own in enumerate(sums):
                     window = inputs + pixel * staging.pixel_strides[-1]
-                    x = _interleave(*((window + starts[2 * pair + n]).load(lanes) for n in (0, 1)))
+                    x = interleave(*((window + starts[2 * pair + n]).load(lanes) for n in (0, 1)))
                     for n, vector in enumerate(weights.split(lanes)):
                         product = self.dot.multiply(zero, x[n % 2], vector)
                         own[n] = (own[n] + product).pinned(register)
@@ -114,17 +118,7 @@ class _DigitPairs:
 
     def _widen(self, low: list[Value], high: list[Value]) -> Value:
         """Joins the digits' sums, and undoes the order that interleaving has left them in."""
-        words = [each for pair in zip(low, high, strict=True) for each in _interleave(*pair)]
+        words = [each for pair in zip(low, high, strict=True) for each in interleave(*pair)]
         sums = join([self.call.isa.add_pairs(x, 1, _BASE * (self.digits - 1)) for x in words])
-        order = _unpacked(self.lanes).reshape(2, -1)[:, _unpacked(self.lanes // 2, 8)]
+        order = unpacked_order(self.lanes).reshape(2, -1)[:, unpacked_order(self.lanes // 2, 8)]
         return sums.shuffle(np.argsort(order.ravel()).tolist())
-
-
-def _unpacked(lanes: int, part: int = 16) -> np.ndarray:
-    """The order in which x86 interleaves: the low half of each 16 bytes, then the high halves."""
-    return np.arange(lanes).reshape(-1, 2, part // 2).swapaxes(0, 1).ravel()
-
-
-def _interleave(a: Value, b: Value) -> list[Value]:
-    order = _unpacked(a.lanes, 16 // a.dtype.itemsize)[:, None] + [0, a.lanes]
-    return [a.shuffle(half.tolist(), b) for half in order.reshape(2, -1)]

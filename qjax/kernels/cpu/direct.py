@@ -1,10 +1,11 @@
 """Convolution as a product of staged pixels and packed weights, with no patches ever copied."""
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -12,10 +13,11 @@ import numpy as np
 from qjax.kernels.cpu.blocks import Axis, Block, offsets
 from qjax.kernels.cpu.call import CACHE_BYTES, Call, Schedule, crowding
 from qjax.kernels.cpu.encoding import Encoding, weight_range
-from qjax.kernels.cpu.epilogue import Epilogue, cycles_per_element
-from qjax.kernels.cpu.ir import Index, Value
+from qjax.kernels.cpu.epilogue import SumsEpilogue, cycles_per_element
+from qjax.kernels.cpu.ir import Index, Pointer, Value
 from qjax.kernels.cpu.lookup import Lookup
 from qjax.kernels.cpu.panels import Panels
+from qjax.kernels.cpu.popcount import Popcount
 from qjax.kernels.program import Program
 from qjax.kernels.sources import Conv
 
@@ -61,9 +63,34 @@ class Problem:
         choices = Panels.choices(call.isa, encoding, self.conv.groups, self.kernel, rows)
         return [each for each in choices if not (self.program.packs and each.tile.width % 8)]
 
+    def epilogue(self, call: Call, counts: Sequence[int], widths: Sequence[int]) -> SumsEpilogue:
+        return SumsEpilogue(call, self.program, self.others, self.shape, counts, widths)
+
     def stage(self, call: Call, block: Block, encoding: Encoding) -> Any:
         x, zero_point = call.input(self.x), call.input(self.zero_point).load()
         return encoding.staging(call, block, x, self.x.shape[-1], zero_point, self.conv.is_packed)
+
+
+Plan = TypeVar("Plan", bound=Any)
+
+
+def refine(
+    call: Call,
+    plan: Callable[[Panels, Block, int], Plan],
+    usual: Panels,
+    options: Sequence[Panels],
+    blocks: Iterable[Block],
+) -> Iterator[Plan]:
+    """Every option with the few cuts of the work that suit the `usual` one best."""
+
+    def cuts(panels: Panels, block: Block) -> Iterator[Plan]:
+        most = len(panels.first_features)
+        for parts in sorted({1, *(min(n * call.cores, most) for n in (1, 2, 4))}):
+            yield plan(panels, block, parts)
+
+    rough = sorted((p for b in blocks for p in cuts(usual, b)), key=lambda p: p.schedule(call))
+    for panels, each in itertools.product(options, rough[:3]):
+        yield plan(panels, each.block, min(each.parts, len(panels.first_features)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,16 +107,15 @@ class Direct:
         pixels = math.prod(problem.shape[:-1])
         options = [
             each
-            for kind in (Encoding, Lookup)
+            for kind in (Encoding, Lookup, Popcount)
             for encoding in kind.choices(call.isa, problem.conv, problem.kernel.shape[-2])
             for each in problem.panels(call, encoding, pixels)
         ]
-        options.sort(key=lambda each: each.cycles(pixels, _steps(problem.axes, each)))
+        if not options:
+            return
         blocks = [block for block in Block.choices(problem.axes) if block.pixels <= _MOST_PIXELS]
-        for panels, block in itertools.product(options[:3], blocks):
-            most = len(panels.first_features)
-            for parts in {1, *(min(n * call.cores, most) for n in (1, 2, 4))}:
-                yield cls(problem, panels, block, parts)
+        usual = min(options, key=lambda each: each.cycles(pixels, _steps(problem.axes, each)))
+        yield from refine(call, functools.partial(cls, problem), usual, options, blocks)
 
     @property
     def stacks(self) -> int:
@@ -127,17 +153,22 @@ class Direct:
         stored = np.dtype(np.int8 if narrow else tile.dot.weights)
         packed = panels.pack(problem.kernel.reshape(len(runs), -1, features), stored)
         weights, panel_bytes = call.input(packed).to(stored), packed.nbytes // len(packed)
-        bias = call.input(encoding.bias(problem.bias, problem.zero_point, problem.kernel))
+        biases, kinds = encoding.padded_bias(
+            problem.bias, problem.zero_point, problem.kernel, problem.axes
+        )
+        bias = call.input(biases)
+        if kinds is not None:
+            kind_of = call.input(np.resize(kinds, len(kinds) + block.pixels + tile.rows))
 
         fitting = CACHE_BYTES // 4 * tile.width // panel_bytes
         chunks = panels.chunks(max(1, min(fitting, 192)), self.parts)
-        stride, is_whole = max(chunks.widths), len(chunks.widths) == 1
+        stride = max(chunks.widths)
         unit = math.lcm(tile.rows, 4)
         batch = min(max(1, _SUMS_BYTES // (4 * stride * unit * tile.layers)) * unit, block.pixels)
         layer_rows = batch + tile.rows
         sums = call.scratch(bias.element, tile.layers, layer_rows, stride)
-        spans = [batch * features, block.pixels % batch * features] if is_whole else chunks.widths
-        epilogue = Epilogue(call, problem.program, [None, *problem.others], problem.shape, spans)
+        counts = [batch] * (block.pixels // batch) + [block.pixels % batch or batch]
+        epilogue = problem.epilogue(call, counts, chunks.widths)
         # A tile that overhangs the block repeats its last pixel.
         pixels = code.table(
             np.pad(offsets(block.shape, staging.pixel_strides), (0, tile.rows), "edge")
@@ -146,33 +177,47 @@ class Direct:
         def origin(layer: Index) -> list[Value]:
             return block.origin((call.task % self.stacks * tile.layers + layer) % block.count)
 
-        inputs = staging.stage(*map(origin, range(tile.layers)))
+        def multiply(first: Value, count: Value, panel: Value, feature: Value, x: Pointer) -> None:
+            own = weights + panel * (panel_bytes // stored.itemsize)
+            starts, results = (
+                pixels + first,
+                [(each + first) * features + feature for each in firsts],
+            )
+            initial, target = bias + feature, sums + (feature - chunk.first_feature)
+            own_kinds = None if kinds is None else kind_of + (firsts[0] % len(kinds) + first)
+            step, spacing, row_size = map(code.argument, (stride, layer_rows * stride, features))
+            with code.subroutine():
+                for row in code.times(count, tile.rows):
+                    rows = range(tile.rows)
+                    for result, n in itertools.product(results, rows):
+                        epilogue.prefetch(result + (row + n) * row_size, tile.width)
+                    tile.multiply(
+                        [x + (starts + row)[n] for n in rows],
+                        own,
+                        reduction,
+                        [
+                            initial + (own_kinds + row)[n].astype(np.int64) * row_size
+                            if own_kinds
+                            else initial
+                            for n in rows
+                        ],
+                        target + row * step,
+                        step,
+                        spacing if tile.layers > 1 else None,
+                    )
+
+        origins = list(map(origin, range(tile.layers)))
+        inputs, firsts = staging.stage(*origins), list(map(block.first_pixel, origins))
         for chunk in chunks.each(call.task // self.stacks):
-            for first in code.range(0, block.pixels, batch):
+            for first in code.times(block.pixels, batch):
                 count = (block.pixels - first).minimum(batch)
                 for panel, feature, group in chunk.each_panel():
-                    for row in code.range(0, count, tile.rows):
-                        for layer, n in np.ndindex(tile.layers, tile.rows):
-                            pixel = block.first_pixel(origin(layer)) + first + row + n
-                            epilogue.prefetch(pixel * features + feature, tile.width)
-                        tile.multiply(
-                            [inputs + group + (pixels + first + row)[n] for n in range(tile.rows)],
-                            weights + panel * (panel_bytes // stored.itemsize),
-                            reduction,
-                            bias + feature,
-                            sums + (row * stride + feature - chunk.first_feature),
-                            stride,
-                            layer_rows,
-                        )
-                for layer in code.range(0, tile.layers):
-                    start = (block.first_pixel(origin(layer)) + first) * features
+                    multiply(first, count, panel, feature, inputs + group)
+                for layer, pixel in enumerate(firsts):
                     own = sums + layer * layer_rows * stride
-                    if is_whole:
-                        epilogue.span(start, count * features, own)
-                        continue
-                    for row in code.range(0, count):
-                        place = start + row * features + chunk.first_feature
-                        epilogue.span(place, chunk.width, own + row * stride)
+                    epilogue.rectangle(
+                        own, stride, pixel + first, count, chunk.first_feature, chunk.width
+                    )
         return call.run(self.stacks * chunks.parts, self.schedule(call).workers)
 
 

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from qjax.arrays import namespace
-from qjax.formats import reach_of
-from qjax.kernels.cpu.blocks import Block, Conversion, Staging
+from qjax.formats import BIPOLAR, reach_of
+from qjax.kernels.cpu.blocks import Axis, Block, Conversion, Staging
 from qjax.kernels.cpu.call import Call
 from qjax.kernels.cpu.ir import Pointer, Value
 from qjax.kernels.cpu.isa import FLOAT_DOT, Dot, InstructionSet
@@ -26,6 +26,7 @@ class Encoding:
     Attributes:
         reach: The largest size of an input after that.
         safe_steps: How many steps narrow running sums can take.
+        has_zero: Whether a weight can be zero, so that what lies past a run's end adds nothing.
     """
 
     dot: Dot
@@ -33,6 +34,7 @@ class Encoding:
     reach: int = 0
     safe_steps: int | None = None
     tile: ClassVar[type[Tile]] = Tile
+    has_zero: ClassVar[bool] = True
 
     @classmethod
     def choices(cls, isa: InstructionSet, conv: Conv, channels: int) -> Iterator["Encoding"]:
@@ -56,7 +58,7 @@ class Encoding:
     @property
     def can_merge(self) -> bool:
         """Whether zero weights can keep groups apart. With floats, they would spread NaN."""
-        return self.dot is not FLOAT_DOT
+        return self.has_zero and self.dot is not FLOAT_DOT
 
     def staging(
         self, call: Call, block: Block, x: Pointer, channels: int, zero_point: Value, packed: bool
@@ -75,6 +77,12 @@ class Encoding:
             return bias
         return bias + (self.offset - zero_point) * feature_sums(kernel)
 
+    def padded_bias(
+        self, bias: Any, zero_point: Any, kernel: Any, axes: Sequence[Axis]
+    ) -> tuple[Any, np.ndarray | None]:
+        """Rows of biases, and which one each pixel of an example takes if there are several."""
+        return self.bias(bias, zero_point, kernel), None
+
     def words(self, steps: Sequence[Any], lanes: int, dtype: np.dtype) -> Any:
         """Joins the weights of a step, each `(..., columns)`, into one word for each column.
 
@@ -84,6 +92,11 @@ class Encoding:
             return steps[0].astype(dtype)
         word, bits = np.dtype(f"u{dtype.itemsize * len(steps)}"), 8 * dtype.itemsize
         return sum((each.astype(word) & 2**bits - 1) << bits * n for n, each in enumerate(steps))
+
+
+def is_binary(conv: Conv, channels: int) -> bool:
+    """Whether inputs and weights are bipolar, and a group's `channels` fill whole bytes."""
+    return conv.x_format == conv.kernel_format == BIPOLAR and channels % 8 == 0
 
 
 def feature_sums(kernel: Any) -> Any:
@@ -97,7 +110,7 @@ def feature_sums(kernel: Any) -> Any:
 
 def weight_range(conv: Conv) -> tuple[int, int]:
     if conv.constant is not None:
-        return int(conv.constant.array.min()), int(conv.constant.array.max())
+        return conv.constant.range
     assert conv.kernel_format is not None
     return conv.kernel_format.min, conv.kernel_format.max
 

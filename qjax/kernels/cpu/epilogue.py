@@ -1,7 +1,8 @@
-"""Runs a `Program` over a contiguous span of the result."""
+"""Runs a `Program` on vectors of the result, such as those of a rectangle of sums."""
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,10 @@ from qjax.arrays import namespace
 from qjax.kernels.cpu import idioms, operations, tables
 from qjax.kernels.cpu.call import Call
 from qjax.kernels.cpu.ir import Index, Pointer, Value
+from qjax.kernels.cpu.isa import InstructionSet
 from qjax.kernels.program import Instruction, Program
+
+_SETUP_PASSES = 2  # Loading a column's constants takes as long as this many of its vectors.
 
 
 def span_axis(shape: Sequence[int], operand: Sequence[int]) -> int:
@@ -42,14 +46,14 @@ class _Operand:
 
 
 class Epilogue:
-    """Sees the result as rows, made of its axes from `axis` on, and computes spans of a row.
+    """Sees the result as rows, made of its axes from `axis` on, and computes vectors of a row.
 
     Creating one declares the call's outputs, so it comes after the source's inputs.
 
     Args:
         operands: The program's operands; `None` stands for the source's sums.
-        spans: The lengths that spans will have, from which the vector width is chosen.
-        summed: How many of the last outputs are summed, each into one row for each of `tasks`.
+        width: The lanes of a vector.
+        summed: How many of the last outputs are not stored.
     """
 
     def __init__(
@@ -58,19 +62,13 @@ class Epilogue:
         program: Program,
         operands: Sequence[Any],
         shape: tuple[int, ...],
-        spans: Sequence[int],
+        width: int,
         axis: int = 0,
         summed: int = 0,
-        tasks: int = 0,
     ) -> None:
-        self.call, self.shape, self.axis = call, shape, axis
+        self.call, self.shape, self.width, self.axis = call, shape, width, axis
         self.program = idioms.rewrite(program)
         self.row_length = math.prod(shape[axis:])
-        # A span's last vector steps back to be full, unless that would add some terms twice.
-        self.steps_back = not summed
-        self.width = self._choose_width(spans)
-        self.is_ragged = any(span % self.width for span in spans)
-        self.has_tail = any(self._tail(span, self.width) for span in spans)
         self.tables = {
             n: tables.READERS[reader](call, operands[n]) for n, reader in program.tables.items()
         }
@@ -82,36 +80,6 @@ class Epilogue:
         dtypes = program.output_dtypes
         kept = len(dtypes) - summed
         self.results = list(map(call.output, program.output_shapes(shape), dtypes[:kept]))
-        self.sum_period = sum_period(shape[-1], call.isa.vector_bytes)
-        self.sums = [
-            call.output((tasks, self.sum_period), dtype) + call.task * self.sum_period
-            for dtype in dtypes[kept:]
-        ]
-        for total in self.sums:
-            for n in call.code.range(0, self.sum_period, self.width):
-                (total + n).store(call.code.constant(0, total.element, self.width))
-
-    def _choose_width(self, spans: Sequence[int]) -> int:
-        """A full vector of bytes packs best, unless it leaves long tails to the scalar loop."""
-        lanes, steps = self.call.isa.lanes, self.program.instructions
-        is_long = len(steps) > 100
-        has_bytes = any(step.dtype.itemsize == 1 and step.dtype != bool for step in steps)
-        widths = [lanes, 2 * lanes] + [4 * lanes] * (has_bytes and not is_long)
-        widths = [width for width in widths if width >= 8 or not self.program.packs]
-
-        def cost(width: int) -> float:
-            tails = sum(self._tail(span, width) for span in spans)
-            vectors = sum(math.ceil((n - self._tail(n, width)) / width) for n in spans)
-            return vectors * (width / lanes + 1) + tails
-
-        return min(widths, key=cost)
-
-    def _tail(self, length: Any, width: int) -> Any:
-        """How many elements of a span are left to the scalar loop."""
-        if not self.steps_back:
-            return length % width
-        is_short = length < width
-        return is_short.select(length, 0) if isinstance(length, Value) else length * is_short
 
     def _declare(self, array: Any) -> _Operand:
         xp = namespace(array)
@@ -129,12 +97,6 @@ class Epilogue:
         ]
         return _Operand(self.call.input(array), period, strides)
 
-    def prefetch(self, start: Value, length: int) -> None:
-        """Fetches the results' memory for a span, so that a source can work meanwhile."""
-        if not self.program.packs:
-            for result in self.results:
-                (result + start).prefetch(length)
-
     def reader(self, row: Value, start: Value) -> Callable[[int, Value, int], Value]:
         """A function that loads some lanes of an operand, at an offset from `start` in `row`."""
         starts: dict[int, Any] = {}
@@ -148,45 +110,25 @@ class Epilogue:
         def load(number: int, offset: Value, lanes: int) -> Value:
             if number in scalars:
                 return scalars[number].resize(lanes)
-            period, place = self.operands[number].period, start + offset
-            return (starts[number] + (place % period if period < self.row_length else place)).load(
-                lanes
-            )
+            return self.load(starts[number], self.operands[number].period, start + offset, lanes)
 
         return load
 
-    def span(
-        self, start: Value, length: Index, sums: Pointer | None = None, row: Index = 0
-    ) -> None:
-        """Computes `length` elements from `start` in `row`; `sums` are the source's for them."""
-        code, load = self.call.code, self.reader(start.like(row), start)
-        first = start + row * self.row_length
+    def load(self, start: Pointer, period: int, place: Value, lanes: int) -> Value:
+        return (start + (place % period if period < self.row_length else place)).load(lanes)
 
-        def compute(offset: Value, lanes: int) -> None:
-            values: list[Value] = []
-            for step in self.program.instructions:
-                if step.operation != "operand":
-                    values.append(self.emit(step, [values[n] for n in step.inputs], lanes))
-                elif sums is not None and step.constant == 0:
-                    values.append((sums + offset).load(lanes))
-                else:
-                    values.append(load(step.constant, offset, lanes))
-            outputs = [values[output] for output in self.program.outputs]
-            for result, value in zip(self.results, outputs, strict=False):
-                (result + (first + offset) // (lanes // value.lanes)).store(value)
-            for total, value in zip(self.sums, outputs[len(self.results) :], strict=True):
-                total += (start + offset) % self.sum_period
-                total.store(total.load(lanes) + value)
+    def evaluate(self, values: dict[int, Value], operands: dict[int, Value], lanes: int) -> None:
+        """Adds to `values` every step that follows from them and these operands."""
+        for n, step in enumerate(self.program.instructions):
+            if step.operation == "operand":
+                if step.constant in operands:
+                    values[n] = operands[step.constant]
+            elif n not in values and all(each in values for each in step.inputs):
+                values[n] = self.emit(step, [values[each] for each in step.inputs], lanes)
 
-        whole = length - self._tail(length, self.width) if self.has_tail else length
-        overlaps = self.is_ragged and self.steps_back
-        offsets = code.cover(whole, self.width) if overlaps else code.range(0, whole, self.width)
-        for offset in offsets:
-            compute(offset, self.width)
-        if self.has_tail:
-            fewest = 8 if self.program.packs else 1
-            for offset in code.range(whole, length, fewest):
-                compute(offset, fewest)
+    def store(self, values: dict[int, Value], place: Value, lanes: int) -> None:
+        for result, output in zip(self.results, self.program.outputs, strict=False):
+            (result + place // (lanes // values[output].lanes)).store(values[output])
 
     def emit(self, step: Instruction, inputs: Sequence[Value], lanes: int) -> Value:
         match step.operation:
@@ -197,7 +139,7 @@ class Epilogue:
             case "saturate":
                 return self.call.isa.saturate(inputs[0], step.dtype)
             case "multiply_high":
-                return operations.multiply_high(self.call.isa, *inputs)
+                return operations.multiply_high(*inputs)
             case "bitcast_convert_type":
                 return inputs[0].view(step.dtype)
             case "qjax_take" | "qjax_count_reached":
@@ -205,6 +147,83 @@ class Epilogue:
         return operations.EMITTERS[step.operation](*inputs)
 
 
-def sum_period(channels: int, width: int) -> int:
-    """Sums are kept in whole vectors and whole pixels, enough to hide the additions' latency."""
-    return math.lcm(channels, 2 * width)
+def vector_widths(isa: InstructionSet, program: Program) -> list[int]:
+    """The lanes that a program may run on, from the fewest. A full vector of bytes packs best."""
+    steps = program.instructions
+    has_bytes = any(step.dtype.itemsize == 1 and step.dtype != bool for step in steps)
+    most = isa.lanes * (4 if has_bytes and len(steps) <= 100 else 2)
+    return [2**n for n in range(3 * program.packs, most.bit_length())]
+
+
+class SumsEpilogue(Epilogue):
+    """Finishes a source's sums, a vector of features at a time, with their constants in registers.
+
+    Args:
+        counts: The numbers of pixels that rectangles will have.
+        widths: Their numbers of features.
+
+    Attributes:
+        together: How many whole pixels count as one, so that they fill vectors.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        program: Program,
+        others: Sequence[Any],
+        shape: tuple[int, ...],
+        counts: Sequence[int],
+        widths: Sequence[int],
+    ) -> None:
+        def cost(choice: tuple[int, int]) -> float:
+            width, together = choice
+            columns = sum(math.ceil(each * together / width) for each in widths)
+            passes = sum(math.ceil(each / together) + _SETUP_PASSES for each in counts)
+            return columns * passes * (max(1, width / call.isa.lanes) + 1)
+
+        most = min(*counts, 16) if {*widths} == {shape[-1]} else 1
+        choices = itertools.product(vector_widths(call.isa, program), range(1, most + 1))
+        width, self.together = min(((w, n) for w, n in choices if w <= n * min(widths)), key=cost)
+        super().__init__(call, program, [None, *others], shape, width)
+
+    def _declare(self, array: Any) -> _Operand:
+        if array.size == 1 or array.shape[-1:] != (array.size,):
+            return super()._declare(array)
+        repeated = namespace(array).tile(array, self.together) if self.together > 1 else array
+        return _Operand(self.call.input(repeated), array.size, [])
+
+    def prefetch(self, start: Value, length: int) -> None:
+        """Fetches the results' memory for a span, so that a source can work meanwhile."""
+        if not self.program.packs:
+            for result in self.results:
+                (result + start).prefetch(length)
+
+    def rectangle(
+        self, sums: Pointer, stride: int, pixel: Value, count: Index, feature: Index, width: Index
+    ) -> None:
+        """Computes `width` features from `feature`, of `count` pixels from `pixel`."""
+        code, features, lanes = self.call.code, self.shape[-1], self.width
+        start = pixel * features + feature
+        row, step, first = map(code.argument, (features, stride, feature))
+        size, pixels, together = map(code.argument, (width * self.together, count, self.together))
+        with code.subroutine():
+            for column in code.cover(size, lanes):
+                constants, varying = {}, {}
+                for n, operand in self.operands.items():
+                    if operand.period == 1:
+                        constants[n] = operand.start.load().resize(lanes)
+                    elif operand.period == features:
+                        constants[n] = (operand.start + first + column).load(lanes)
+                    else:
+                        varying[n] = operand
+                values: dict[int, Value] = {}
+                self.evaluate(values, constants, lanes)
+                for index in code.cover(pixels, together):
+                    place = start + column + index * row
+                    inputs = {
+                        n: self.load(each.start, each.period, place, lanes)
+                        for n, each in varying.items()
+                    }
+                    inputs[0] = (sums + column + index * step).load(lanes)
+                    self.evaluate(values, inputs, lanes)
+                    self.store(values, place, lanes)

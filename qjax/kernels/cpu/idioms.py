@@ -21,10 +21,10 @@ def _fuse(steps: Sequence[Instruction], step: Instruction) -> Instruction:
         x = None if raised is None else _other_input(steps, raised, "max", limits.min)
         if x is not None and steps[x].dtype == np.int32 and step.dtype.itemsize < 4:
             return Instruction("saturate", step.dtype, (x,))
-    if step.operation == "shift_right_arithmetic":
-        shifted, amount = (steps[n] for n in step.inputs)
+    if step.operation == "add" and steps[step.inputs[0]].operation == "shift_right_arithmetic":
+        shifted, amount = (steps[n] for n in steps[step.inputs[0]].inputs)
         if shifted.operation == "qjax_multiply_q31" and amount.literal == 1:
-            return shifted._replace(operation="multiply_high")
+            return Instruction("multiply_high", step.dtype, (*shifted.inputs, step.inputs[1]))
     return step
 
 

@@ -40,21 +40,20 @@ def _clip(x: Value, dtype: np.dtype) -> Value:
     return x.maximum(limits.min).minimum(limits.max).astype(dtype)
 
 
-def _pack_256(x: Value, dtype: np.dtype) -> Value:
-    """Packs work within halves of a vector. LLVM would put the order right after each one."""
-    if dtype.itemsize > 1 or x.lanes % 32:
+def _pack(size: int, name: str, x: Value, dtype: np.dtype) -> Value:
+    """Packs work within 16 bytes of a vector. LLVM would put the order right after each one."""
+    if dtype.itemsize > 1 or x.lanes % size:
         return _clip(x, dtype)
-    call, results = x.code.call, []
-    for a, b, c, d in (part.split(8) for part in x.split(32)):
-        words = (call("llvm.x86.avx2.packssdw", np.int16, 16, *pair) for pair in ((a, b), (c, d)))
-        packed = call(
-            f"llvm.x86.avx2.pack{'u' if dtype.kind == 'u' else 's'}swb", dtype, 32, *words
-        )
-        results.append(packed.view(np.int32).pinned("v").shuffle([0, 4, 1, 5, 2, 6, 3, 7]))
+    call, lanes, results = x.code.call, size // 4, []
+    for a, b, c, d in (part.split(lanes) for part in x.split(size)):
+        words = (call(name.format("ssdw"), np.int16, size // 2, *pair) for pair in ((a, b), (c, d)))
+        packed = call(name.format("uswb" if dtype.kind == "u" else "sswb"), dtype, size, *words)
+        order = np.arange(lanes).reshape(-1, 4).T.ravel().tolist()
+        results.append(packed.view(np.int32).pinned("v").shuffle(order))
     return join(results).view(dtype)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class InstructionSet:
     """What the generator knows about a family of CPUs.
 
@@ -63,6 +62,8 @@ class InstructionSet:
         shuffle_bytes: Looks up indices below 16 in a table that fills each 16 bytes of a vector.
         register: A vector register, as inline assembly names it.
         saturate: Narrows int32 to a type of 8 or 16 bits.
+        permute_bytes: Looks up indices below 128 in a table of two vectors, if it can.
+        counts_bits: Whether one instruction counts the set bits of each 32-bit lane.
     """
 
     name: str
@@ -73,6 +74,8 @@ class InstructionSet:
     shuffle_bytes: str
     register: str = "v"
     saturate: Callable[[Value, np.dtype], Value] = _clip
+    permute_bytes: str | None = None
+    counts_bits: bool = False
 
     @property
     def lanes(self) -> int:
@@ -114,12 +117,11 @@ def _x86(word_pairs: str, byte_pairs: str) -> tuple[Dot, ...]:
     )
 
 
-def _vnni(bits: int, older: tuple[Dot, ...]) -> tuple[Dot, ...]:
+def _vnni(bits: int) -> tuple[Dot, ...]:
     # Newer LLVMs declare narrower operands than int32, and upgrade these calls.
     return (
         _fused(np.int16, np.int16, f"llvm.x86.avx512.vpdpwssd.{bits}", np.int32),
         _fused(np.uint8, np.int8, f"llvm.x86.avx512.vpdpbusd.{bits}", np.int32),
-        older[-1],  # Depthwise convolution has use for byte pairs.
     )
 
 
@@ -131,22 +133,42 @@ _AVX2 = ("avx2", "fma", "popcnt", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _AVX2_DOTS = _x86("avx2.pmadd.wd", "avx2.pmadd.ub.sw")
 _AVX512_DOTS = _x86("avx512.pmaddw.d.512", "avx512.pmaddubs.w.512")
-_VNNI_256, _VNNI_512 = _vnni(256, _AVX2_DOTS), _vnni(512, _AVX512_DOTS)
+_VNNI_256, _VNNI_512 = _vnni(256), _vnni(512)
 _NEON_DOTS = (Dot(np.int16, np.int16, np.int32, 2, _widening_pairs, cycles=1.5),)
 _SDOT = _fused(np.int8, np.int8, "llvm.aarch64.neon.sdot.v4i32.v16i8", np.int8)
 _SHUFFLE_256, _SHUFFLE_512 = "llvm.x86.avx2.pshuf.b", "llvm.x86.avx512.pshuf.b.512"
 _TABLE_128 = "llvm.aarch64.neon.tbl1.v16i8"
 
+_PACK_256 = functools.partial(_pack, 32, "llvm.x86.avx2.pack{}")
+_PACK_512 = functools.partial(_pack, 64, "llvm.x86.avx512.pack{}.512")
+
+
+def _extend(base: InstructionSet, name: str, *features: str, **changes: Any) -> InstructionSet:
+    return dataclasses.replace(base, name=name, features=(*base.features, *features), **changes)
+
+
+_X86_256 = InstructionSet("avx2", _AVX2, 32, 16, _AVX2_DOTS, _SHUFFLE_256, saturate=_PACK_256)
+_X86_512 = InstructionSet("avx512", _AVX512, 64, 32, _AVX512_DOTS, _SHUFFLE_512, saturate=_PACK_512)
+_CASCADE_LAKE = _extend(_X86_512, "avx512-vnni", "avx512vnni", dots=_VNNI_512)
+_ICE_LAKE = _extend(
+    _CASCADE_LAKE,
+    "avx512-vbmi",
+    "avx512vbmi",
+    "avx512vpopcntdq",
+    permute_bytes="llvm.x86.avx512.vpermi2var.qi.512",
+    counts_bits=True,
+)
+_NEON = InstructionSet("neon", ("neon",), 16, 32, _NEON_DOTS, _TABLE_128, "w")
+
 # The best comes first.
 INSTRUCTION_SETS = (
-    InstructionSet("avx512-vnni", (*_AVX512, "avx512vnni"), 64, 32, _VNNI_512, _SHUFFLE_512),
-    InstructionSet(
-        "avx-vnni", (*_AVX2, "avxvnni"), 32, 16, _VNNI_256, _SHUFFLE_256, saturate=_pack_256
-    ),
-    InstructionSet("avx512", _AVX512, 64, 32, _AVX512_DOTS, _SHUFFLE_512),
-    InstructionSet("avx2", _AVX2, 32, 16, _AVX2_DOTS, _SHUFFLE_256, saturate=_pack_256),
-    InstructionSet("neon-dot", ("neon", "dotprod"), 16, 32, (*_NEON_DOTS, _SDOT), _TABLE_128, "w"),
-    InstructionSet("neon", ("neon",), 16, 32, _NEON_DOTS, _TABLE_128, "w"),
+    _ICE_LAKE,
+    _CASCADE_LAKE,
+    _extend(_X86_256, "avx-vnni", "avxvnni", dots=_VNNI_256),
+    _X86_512,
+    _X86_256,
+    _extend(_NEON, "neon-dot", "dotprod", dots=(*_NEON_DOTS, _SDOT)),
+    _NEON,
 )
 
 

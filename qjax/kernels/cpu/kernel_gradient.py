@@ -16,9 +16,8 @@ import numpy as np
 
 from qjax.kernels.cpu.blocks import Axis, Block, Staging, offsets
 from qjax.kernels.cpu.call import Call, crowding
-from qjax.kernels.cpu.code import Variable
 from qjax.kernels.cpu.encoding import centred_floats
-from qjax.kernels.cpu.ir import Index, Pointer, Value
+from qjax.kernels.cpu.ir import Index, Pointer, Value, Variable
 from qjax.kernels.cpu.isa import FLOAT_DOT
 from qjax.kernels.cpu.tiles import Reduction, Tile, first_columns
 from qjax.kernels.cpu.tiling import Planes, Tiling
@@ -37,6 +36,7 @@ def generate(
         plans += [
             _Plan(source, operands, block, tiling)
             for tiling in Tiling.choices(axes)
+            if {*tiling.pieces} == {1} and all(axis.stride == 1 for axis in axes)
             for block in tiling.blocks(128)
         ]
     plan = min(plans, key=lambda each: each.cycles(call))
@@ -135,11 +135,11 @@ class _Plan:
                     if is_depthwise:
                         _sum_lanes(addresses, panel, reduction, totals)
                     else:
-                        tile.multiply(addresses, panel, reduction, totals, totals, width)
+                        _add_product(tile, addresses, panel, reduction, totals)
         return sums.run()
 
     def by_winograd(self, call: Call, tiling: Tiling) -> jax.Array:
-        code, block, tile, lanes = call.code, self.block, self.tile(call), call.isa.lanes
+        code, block, tile = call.code, self.block, self.tile(call)
         (rows, columns, tiles), points = self.product, tiling.total("points")
         channels, features = (size * self.source.groups for size in self.sizes)
         staging, gradient = self.stage(call, 0)
@@ -163,7 +163,7 @@ class _Plan:
                 ("inputs", staging, inputs),
                 ("gradient", gradient_staging, gradients),
             ):
-                tiling.spread(name, block, each.stage(origin), each.pixel_strides, planes, lanes)
+                tiling.spread(name, each, each.stage(origin), planes)
             for point in code.range(0, points):
                 for number, feature in sums.each_panel():
                     group, panel = (
@@ -175,7 +175,7 @@ class _Plan:
                             [group + row + n for n in range(tile.rows)],
                             sums.at(point, number, row),
                         )
-                        tile.multiply(addresses, panel, reduction, totals, totals, tile.width)
+                        _add_product(tile, addresses, panel, reduction, totals)
         matrix = tiling.kernel_matrix().astype(np.float32)
         return divide(jnp.dot(matrix.T, sums.run().reshape(points, -1)), tiling.total("scale"))
 
@@ -224,6 +224,13 @@ class _Sums:
 def _gap(channels: int) -> int:
     """Tiles walk from pixel to pixel, and a power-of-two stride would use few sets of the cache."""
     return 0 if channels % 32 else 16
+
+
+def _add_product(
+    tile: Tile, rows: list[Pointer], gradients: Pointer, reduction: Reduction, sums: Pointer
+) -> None:
+    earlier = [sums + n * tile.width for n in range(tile.rows)]
+    tile.multiply(rows, gradients, reduction, earlier, sums, tile.width)
 
 
 def _sum_lanes(

@@ -11,9 +11,8 @@ import numpy as np
 from qjax.kernels.cpu import operations
 from qjax.kernels.cpu.blocks import Axis, Block, Conversion, Staging, dot, nested, offsets
 from qjax.kernels.cpu.call import Call, Schedule, crowding
-from qjax.kernels.cpu.code import Variable
-from qjax.kernels.cpu.epilogue import Epilogue, cycles_per_element
-from qjax.kernels.cpu.ir import Index, Pointer, Value
+from qjax.kernels.cpu.epilogue import SumsEpilogue, cycles_per_element
+from qjax.kernels.cpu.ir import Index, Pointer, Value, Variable
 from qjax.kernels.program import Program
 from qjax.kernels.sources import Pool
 
@@ -149,7 +148,7 @@ def generate(
     (pixels, lanes), staging = reducer.tile(channels, length), reducer.staging(block, channels)
     batch = length if length * channels <= 4096 else pixels
     sums = call.scratch(program.instructions[0].dtype, batch, channels)
-    epilogue = Epilogue(call, program, [None, *others], shape, [batch * channels])
+    epilogue = SumsEpilogue(call, program, others, shape, [batch], [channels])
 
     origin = block.origin(call.task)
     staged = staging.stage(origin)
@@ -163,5 +162,5 @@ def generate(
                     for n, total in enumerate(totals):
                         (sums + pixel * channels + channel + n * channels).store(total)
             start = block.first_pixel(origin) + dot(index, row_pixels) + first
-            epilogue.span(start * channels, batch * channels, sums)
+            epilogue.rectangle(sums, channels, start, batch, 0, channels)
     return call.run(block.count, schedule(block).workers)

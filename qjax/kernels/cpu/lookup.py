@@ -5,18 +5,17 @@ An entry counts how many of them match, which takes half a byte, so two pixels s
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from qjax.formats import BIPOLAR
 from qjax.kernels.cpu.blocks import Block, Conversion, Staging
 from qjax.kernels.cpu.call import Call
-from qjax.kernels.cpu.encoding import Encoding
+from qjax.kernels.cpu.encoding import Encoding, is_binary
 from qjax.kernels.cpu.ir import Pointer, Value
 from qjax.kernels.cpu.isa import Dot, InstructionSet, product
-from qjax.kernels.cpu.tiles import Tile
+from qjax.kernels.cpu.tiles import Inputs, Tile, Weights
 from qjax.kernels.sources import Conv
 
 _SIGNS = 4
@@ -49,11 +48,11 @@ class _LookupTile(Tile):
     def _broadcast(self, x: Pointer) -> Value:
         return x.load(_TABLE).resize(self.lanes)
 
-    def _burst(self, totals: list[Value], step: Callable[..., Any], steps: int) -> list[Value]:
+    def _burst(self, totals: list[Value], x: Inputs, weights: Weights, steps: int) -> list[Value]:
         for first in range(0, steps, self.together):
             counts = [totals[0].like(0)] * (len(totals) // 2)
             for n in range(first, min(first + self.together, steps)):
-                counts = step(counts, n)
+                counts = self._step(counts, x, weights, n)
             terms = (each for c in counts for each in (c, (c.view(np.uint16) >> 4).view(np.uint8)))
             totals = [(a + b).pinned(self.isa.register) for a, b in zip(totals, terms, strict=True)]
         return totals
@@ -77,15 +76,12 @@ class Lookup(Encoding):
     """The encoding of bipolar inputs and weights whose groups fill whole bytes."""
 
     tile = _LookupTile
+    has_zero = False
 
     @classmethod
     def choices(cls, isa: InstructionSet, conv: Conv, channels: int) -> Iterator["Lookup"]:
-        if conv.x_format == conv.kernel_format == BIPOLAR and channels % 8 == 0:
+        if is_binary(conv, channels) and not isa.counts_bits:
             yield cls(shuffle_dot(isa), safe_steps=255 // _SIGNS)
-
-    @property
-    def can_merge(self) -> bool:
-        return False
 
     def staging(self, call: Call, block: Block, x: Pointer, channels: int, *options: Any) -> Any:
         return _PairStaging(call, block, x, channels, *options)

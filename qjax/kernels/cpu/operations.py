@@ -4,9 +4,8 @@ import operator
 from collections.abc import Callable
 
 import numpy as np
-from llvmlite import ir
 
-from qjax.kernels.cpu.ir import BOOL, Value, join
+from qjax.kernels.cpu.ir import BOOL, Value
 from qjax.kernels.cpu.isa import InstructionSet
 
 
@@ -23,7 +22,7 @@ def convert(isa: InstructionSet, x: Value, dtype: np.dtype) -> Value:
 
 def _extreme(pick: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
     def emit(a: Value, b: Value) -> Value:
-        if isinstance(a.ir, ir.Constant):
+        if a.is_constant:
             a, b = b, a
         # NaN wins. LLVM drops the test when `b` is a number that it knows.
         return b.differs(b).select(b, pick(a, b)) if a.dtype.kind == "f" else pick(a, b)
@@ -58,32 +57,33 @@ def _shift(kind: str, shift: Callable[[Value, Value], Value]) -> Callable[[Value
     return emit
 
 
-def multiply_high(isa: InstructionSet, a: Value, b: Value, addend: Value) -> Value:
-    """`(a * b + addend) >> 32` on int32."""
-    if b.source is None or b.lanes % isa.lanes:
-        return _product_bits(a, b, addend, 32)
-    # x86 can copy a float's odd lanes while it loads them, which frees a shuffle unit.
-    again = b.source.pinned("r").to(np.float32).load(b.lanes).split(isa.lanes)
-    odd = join([_odd_lanes(part).pinned(isa.register) for part in again]).view(b.dtype)
-    return _product_bits(a, b, addend, 32, odd)
+def multiply_high(a: Value, b: Value, addend: Value, offset: Value) -> Value:
+    """`((a * b + addend) >> 32) + offset` on int32."""
+    return _product_bits(a, b, addend, 32, offset)
 
 
 def _product_bits(
-    a: Value, b: Value, addend: Value, shift: int, odd_b: Value | None = None
+    a: Value, b: Value, addend: Value, shift: int, offset: Value | None = None
 ) -> Value:
-    """`(a * b + addend) >> shift` at twice the width, for `addend >= 0`."""
+    """`(a * b + addend + (offset << 32)) >> shift` at twice the width, for `addend >= 0`."""
     bits, wide = 8 * a.dtype.itemsize, f"{a.dtype.kind}{2 * a.dtype.itemsize}"
+    offset = offset or a.like(0)
     if a.lanes % 2 or bits < 32:
-        return ((a.astype(wide) * b.astype(wide) + addend.astype(wide)) >> shift).astype(a.dtype)
+        low_and_high = addend.astype(wide) + (offset.astype(wide) << bits)
+        return ((a.astype(wide) * b.astype(wide) + low_and_high) >> shift).astype(a.dtype)
+
+    def in_pairs(first: int, low: Value, high: Value) -> Value:
+        order = [n + half for n in range(first, a.lanes, 2) for half in (0, a.lanes)]
+        return low.shuffle(order, high).view(wide)
+
     # x86 multiplies the even lanes, so the odd ones are moved there and back.
-    moved = (_odd_lanes(a), odd_b or _odd_lanes(b), _odd_lanes(addend))
     even, odd = (
         (x.view(wide) << bits >> bits) * (y.view(wide) << bits >> bits)
-        + (z.view(wide) & 2**bits - 1)
-        for x, y, z in ((a, b, addend), moved)
+        + in_pairs(n, addend, offset)
+        for n, (x, y) in enumerate([(a, b), (_odd_lanes(a), _odd_lanes(b))])
     )
-    even, odd = (even.view(np.uint64) >> shift).view(a.dtype), (odd << bits - shift).view(a.dtype)
-    return even.shuffle([lane + a.lanes * (lane % 2) for lane in range(a.lanes)], odd)
+    even, odd = ((each << bits - shift).view(a.dtype) for each in (even, odd))
+    return even.shuffle([(lane | 1) + a.lanes * (lane % 2) for lane in range(a.lanes)], odd)
 
 
 def _odd_lanes(x: Value) -> Value:

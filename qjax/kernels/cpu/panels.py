@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from qjax.arrays import namespace
-from qjax.kernels.cpu.code import Code
 from qjax.kernels.cpu.encoding import Encoding
-from qjax.kernels.cpu.ir import Index, Value
+from qjax.kernels.cpu.ir import Code, Index, Value
 from qjax.kernels.cpu.isa import InstructionSet
 from qjax.kernels.cpu.tiles import Reduction, Tile, first_columns
 
@@ -92,7 +91,11 @@ class Panels:
         steps, stride = self.steps(length), self.tile.input_stride
         burst = self.tile.burst(steps)
         starts = np.add.outer(run_starts, np.arange(0, steps, burst) * stride).ravel()
-        return Reduction(code.table(starts), len(starts), burst, stride, self.step_size)
+        masks = None
+        if (spare := -length % self.tile.dot.depth) and not self.encoding.has_zero:
+            run = [2**32 - 1] * (steps // burst - 1) + [2**32 - 1 >> spare]
+            masks = code.table(run * len(run_starts), np.uint32)
+        return Reduction(code.table(starts), len(starts), burst, stride, self.step_size, masks)
 
     def chunks(self, widest: int, parts: int) -> "Chunks":
         """Groups the panels into chunks of about `widest` features, as many in each part."""

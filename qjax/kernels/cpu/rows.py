@@ -8,9 +8,8 @@ import jax
 import numpy as np
 
 from qjax.kernels.cpu.call import Call
-from qjax.kernels.cpu.code import Variable
-from qjax.kernels.cpu.epilogue import Epilogue, cycles_per_element
-from qjax.kernels.cpu.ir import Index, Value
+from qjax.kernels.cpu.epilogue import Epilogue, cycles_per_element, vector_widths
+from qjax.kernels.cpu.ir import Index, Value, Variable
 from qjax.kernels.primitive import Kernel
 from qjax.kernels.program import ROW_REDUCTIONS
 
@@ -25,7 +24,9 @@ def generate(call: Call, kernel: Kernel, operands: Sequence[Any]) -> list[jax.Ar
     row_cycles = _ROW_CYCLES + length * cycles_per_element(program, call.isa.lanes)
     tasks, workers = call.divide(rows * row_cycles)
     tasks, group = min(tasks, rows), min(math.ceil(_GROUP_SIZE / length), rows)
-    passes = _Passes(Epilogue(call, program, operands, shape, [length], len(shape) - 1), group)
+    widths = [each for each in vector_widths(call.isa, program) if each <= length]
+    width = min(widths, key=lambda n: math.ceil(length / n) * (max(1, n / call.isa.lanes) + 1))
+    passes = _Passes(Epilogue(call, program, operands, shape, width, len(shape) - 1), group)
     stop = (call.task + 1) * rows // tasks
     for first in call.code.range(call.task * rows // tasks, stop, group):
         passes.run(first, (stop - first).minimum(group))
@@ -39,7 +40,7 @@ class _Passes:
         self.epilogue, self.length, program = epilogue, epilogue.row_length, epilogue.program
         self.steps, self.per_row = program.instructions, program.per_row
         self.results = list(zip(program.outputs, epilogue.results, strict=True))
-        self.width = min(epilogue.width, 1 << self.length.bit_length() - 1)
+        self.width = epilogue.width
         self.reductions = {n for n, s in enumerate(self.steps) if s.operation in ROW_REDUCTIONS}
         self.passes: list[int] = []
         for step in self.steps:

@@ -5,19 +5,17 @@ Offsets are in 8-byte words, from `xla/ffi/api/c_api.h`, whose structs only grow
 
 import ctypes
 import functools
-import hashlib
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import llvmlite.binding as llvm
 import numpy as np
-from llvmlite import ir
 
 from qjax.kernels.cpu import compiler, threads
-from qjax.kernels.cpu.code import Code
-from qjax.kernels.cpu.ir import ADDRESS, INDEX, Pointer, Value
+from qjax.kernels.cpu.assembly import Module
+from qjax.kernels.cpu.ir import ADDRESS, INDEX, Code, Pointer, Value
 from qjax.kernels.cpu.isa import InstructionSet
 
 _FRAME_EXTENSION, _FRAME_API, _FRAME_CONTEXT = 1, 2, 3
@@ -31,48 +29,37 @@ _HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14
 
 TASK_PARAMETERS = (ADDRESS, INDEX, ADDRESS)  # The buffers, the task's number, and scratch.
 
+# Freeing one large block raises the size up to which glibc keeps freed memory, at most to 32 MiB.
+# Otherwise each call's results may be mapped afresh, and their page faults outlast the kernel.
+np.empty(2**25 - 2**16, np.uint8)
+
 _registered: set[str] = set()
+_registering = threading.Lock()
 
 
 def register(
-    module: ir.Module,
+    task: Module,
     isa: InstructionSet,
     inputs: int,
     result_bytes: Sequence[int],
     tasks: int,
     workers: int,
 ) -> str:
-    """Makes an FFI target of the module's `task` function, and returns the target's name.
+    """Makes an FFI target of a task's code, and returns the target's name.
 
     The call's last result is scratch memory, in equal parts for the workers. Tasks get a list of
     the buffers' addresses, before which lies that of the call frame.
     """
-    code = Code(module, "handler", [ADDRESS], ADDRESS)
-    task = Pointer(code, module.globals["task"], np.uint8)
+    code = Code(Module(isa.name), "main", [ADDRESS], ADDRESS)
     arrays = code.stack(ADDRESS, 1 + inputs + len(result_bytes)), code.table(result_bytes, INDEX)
-    counts = map(code.constant, (tasks, workers))
-    code.finish(code.call("qjax_launch", ADDRESS, 0, *code.parameters, task, *arrays, *counts))
-    source = str(module)
-    if (name := _name(source, isa)) not in _registered:
-        _load_launcher(isa)
-        handler = ctypes.CFUNCTYPE(None)(compiler.load(source, isa, "handler"))
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-        _registered.add(name)
+    arguments = *code.parameters, code.link(task), *arrays, *map(code.constant, (tasks, workers))
+    code.finish(code.call(code.link(_launcher(isa.name)), ADDRESS, 0, *arguments))
+    with _registering:
+        if (name := code.module.name) not in _registered:
+            handler = ctypes.CFUNCTYPE(None)(compiler.load(code.module, isa))
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+            _registered.add(name)
     return name
-
-
-def link_task(module: ir.Module, isa: InstructionSet, caller: Code) -> Pointer:
-    """Compiles the module's `task` function, and returns its address within `caller`."""
-    source = str(module)
-    if (name := _name(source, isa)) not in _registered:
-        llvm.add_symbol(name, compiler.load(source, isa, "task"))
-        _registered.add(name)
-    return Pointer(caller, caller.declare(name, None, TASK_PARAMETERS), np.uint8)
-
-
-def _name(source: str, isa: InstructionSet) -> str:
-    """The same code has the same name in every process, as JAX's persistent cache needs."""
-    return f"qjax_{isa.name}_{hashlib.sha1(source.encode()).hexdigest()}"
 
 
 def share_tasks(buffers: Pointer, task: Pointer, *arguments: Value) -> None:
@@ -80,17 +67,14 @@ def share_tasks(buffers: Pointer, task: Pointer, *arguments: Value) -> None:
 
     The arguments are their buffers, their number, the most workers, scratch, and its size for each.
     """
-    buffers.code.call("qjax_share", None, 0, buffers.to(ADDRESS)[-1], task, *arguments)
+    code = buffers.code
+    share = code.link(_sharer(code.module.target))
+    code.call(share, None, 0, buffers.to(ADDRESS)[-1], task, *arguments)
 
 
 @functools.cache
-def _load_launcher(isa: InstructionSet) -> None:
-    for name, define in {"qjax_share": _define_share, "qjax_launch": _define_launch}.items():
-        llvm.add_symbol(name, compiler.load(str(define().module), isa, "main"))
-
-
-def _define_share() -> Code:
-    code = Code(ir.Module(), "main", [*[ADDRESS] * 3, INDEX, INDEX, ADDRESS, INDEX])
+def _sharer(target: str) -> Module:
+    code = Code(Module(target), "main", [*[ADDRESS] * 3, INDEX, INDEX, ADDRESS, INDEX])
     frame, task, buffers, tasks, most_workers, *scratch = code.parameters
     frame, pool_size = frame.to(ADDRESS), code.stack(INDEX, 1)
     pool_size.store(1)
@@ -100,11 +84,12 @@ def _define_share() -> Code:
     borrow = functools.partial(_call_api, code, frame, _API_SCHEDULE)
     threads.run_tasks(code, borrow, task, buffers, tasks, workers, *scratch)
     code.finish()
-    return code
+    return code.module
 
 
-def _define_launch() -> Code:
-    code = Code(ir.Module(), "main", [ADDRESS] * 4 + [INDEX] * 2, ADDRESS)
+@functools.cache
+def _launcher(target: str) -> Module:
+    code = Code(Module(target), "main", [ADDRESS] * 4 + [INDEX] * 2, ADDRESS)
     frame, task, slots, result_bytes, tasks, workers = code.parameters
     frame, buffers, result_bytes = frame.to(ADDRESS), slots.to(ADDRESS) + 1, result_bytes.to(INDEX)
     _answer_metadata_query(code, frame)
@@ -117,7 +102,7 @@ def _define_launch() -> Code:
     scratch = buffers[inputs + results - 1], result_bytes[results - 1] // workers
     share_tasks(buffers, task, buffers, tasks, workers, *scratch)
     code.finish(code.constant(0, ADDRESS))
-    return code
+    return code.module
 
 
 def _copy_addresses(buffers: Pointer, addresses: Pointer) -> Value:
@@ -149,7 +134,7 @@ def _answer_metadata_query(code: Code, frame: Pointer) -> None:
             (metadata + 1).store(24)  # The size of the version's struct.
             (metadata + _METADATA_VERSION).store(_API_VERSION[0] | _API_VERSION[1] << 32)
             (metadata + _METADATA_TRAITS).to(np.int32).store(0)
-            code.finish(code.constant(0, ADDRESS))
+            code.leave(code.constant(0, ADDRESS))
 
 
 def _call_api(code: Code, frame: Pointer, function: int, *fields: Value) -> Any:

@@ -28,7 +28,8 @@ class Take:
         index = index.astype(np.int32).maximum(0).minimum(self.length - 1)
         if self.is_small and index.lanes % self.isa.vector_bytes == 0:
             parts = index.astype(np.uint8).split(self.isa.vector_bytes)
-            return join(list(map(self._shuffle, parts)))
+            look_up = self._permute if self.isa.permute_bytes else self._shuffle
+            return join(list(map(look_up, parts)))
         slots, element = _spill(index), self.start.element
         if self.is_small or element == BOOL or index.lanes % self.isa.lanes:
             results = index.code.stack(element, index.lanes)
@@ -37,6 +38,16 @@ class Take:
             return results.load(index.lanes)
         words = join([self._gather(slots + n) for n in range(0, index.lanes, self.isa.lanes)])
         return words.view(element) if element.itemsize == 4 else words.astype(element)
+
+    def _permute(self, index: Value) -> Value:
+        """A permutation chooses by the low seven bits, and a select by the top one."""
+
+        def among(start: int) -> Value:
+            assert self.isa.permute_bytes
+            low, high = (self.start + start).load(128).split(64)
+            return index.code.call(self.isa.permute_bytes, low.dtype, 64, low, index, high)
+
+        return among(0) if self.length <= 128 else (index < 128).select(among(0), among(128))
 
     def _shuffle(self, index: Value) -> Value:
         """A shuffle chooses by the low four bits, and selects choose by the others."""

@@ -7,10 +7,9 @@ full of other callers cannot deadlock it. The job lives on the heap until its la
 from collections.abc import Callable
 
 import numpy as np
-from llvmlite import ir
 
-from qjax.kernels.cpu.code import Code, Variable
-from qjax.kernels.cpu.ir import ADDRESS, INDEX, Pointer, Value
+from qjax.kernels.cpu.assembly import Module
+from qjax.kernels.cpu.ir import ADDRESS, INDEX, Code, Pointer, Value, Variable
 
 MOST_WORKERS = 256
 
@@ -36,8 +35,8 @@ def run_tasks(
 ) -> None:
     """Emits code that runs every task. `borrow(function, job)` queues a call, or returns true."""
     mailboxes = code.table(np.full(MOST_WORKERS * _LINE, _NOBODY), INDEX, writable=True)
-    _define_work(code.module)
-    helper = _define_helper(code.module, mailboxes)
+    work = _define_work(code.module)
+    helper = _define_helper(code.module, work, mailboxes)
 
     job = code.call("calloc", ADDRESS, 0, workers * _LINE + _COUNTERS, code.constant(8)).to(INDEX)
     is_alone = (workers < 2) | job.equals(0)
@@ -53,7 +52,7 @@ def run_tasks(
             is_taken = (mailboxes + worker * _LINE).replace(_WAITING, job.number)
             with code.when(~is_taken), code.when(borrow(helper, job)):
                 (job + _OWNERS).fetch_add(-1)
-        code.call("work", None, 0, job, code.constant(0))
+        code.call(work, None, 0, job, code.constant(0))
         spins = Variable(code.constant(0))
         for _ in code.repeat(lambda: (job + _DONE).acquire() < tasks):
             spins.value += 1
@@ -62,16 +61,16 @@ def run_tasks(
         _release(code, job)
 
 
-def _define_helper(module: ir.Module, mailboxes: Pointer) -> Pointer:
+def _define_helper(module: Module, work: Pointer, mailboxes: Pointer) -> Pointer:
     """What a borrowed thread runs. It may start after the call is over, and then finds no task."""
     code = Code(module, "helper", [ADDRESS])
     mail = Variable(code.parameters[0].number)
     for _ in code.repeat(lambda: mail.value > _WAITING):
         job = Pointer.at(mail.value, INDEX)
         worker = (job + _JOINED).fetch_add(1) + 1
-        code.call("work", None, 0, job, worker)
+        code.call(work, None, 0, job, worker)
         _release(code, job)
-        mail.value = _wait_for_mail(Pointer(code, mailboxes.ir, INDEX) + worker * _LINE)
+        mail.value = _wait_for_mail(Pointer(code, mailboxes.name, INDEX) + worker * _LINE)
     code.finish()
     return code.address
 
@@ -90,7 +89,7 @@ def _wait_for_mail(mailbox: Pointer) -> Value:
     return mail.value
 
 
-def _define_work(module: ir.Module) -> None:
+def _define_work(module: Module) -> Pointer:
     """A worker starts on its own share, whose data its cache may hold, and then helps others."""
     code = Code(module, "work", [ADDRESS, INDEX])
     job, worker = code.parameters[0].to(INDEX), code.parameters[1]
@@ -108,6 +107,7 @@ def _define_work(module: ir.Module) -> None:
             task.value = start + counter.fetch_add(1)
     (job + _DONE).fetch_add(done.value)
     code.finish()
+    return code.address
 
 
 def _release(code: Code, job: Pointer) -> None:

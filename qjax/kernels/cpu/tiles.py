@@ -4,16 +4,20 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
-from qjax.kernels.cpu.code import Variable
-from qjax.kernels.cpu.ir import Index, Pointer, Value
+from qjax.kernels.cpu.ir import Index, Pointer, Value, Variable
 from qjax.kernels.cpu.isa import Dot, InstructionSet
 
 _MOST_ROWS = 8  # Each row's address takes a general register.
+_UNROLLED = 48  # Multiply steps in a loop's body: enough to hide its counting.
+_STORES = 12  # The next tile cannot start while more stores than this wait for their sums.
 _PANEL_BYTES = 20_000  # Larger panels stream from the second-level cache.
+
+Inputs = Callable[[int, int], Value]  # A row's input for a step of the burst.
+Weights = Callable[[int], list[Value]]  # The weights for a step.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Reduction:
         starts: Where each burst's inputs are, relative to a row's address.
         input_stride: How far the inputs move in a step.
         weight_stride: How far the weights move in a step.
+        masks: For each burst, the bits of its last step's input that count, if not all do.
     """
 
     starts: Pointer
@@ -31,6 +36,7 @@ class Reduction:
     steps: int
     input_stride: int
     weight_stride: int
+    masks: Pointer | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,11 +70,12 @@ class Tile:
         """The tiles that fit in the registers, for a product of at least this size."""
         lanes = cls(isa, dot, 1, 1).lanes
         for vectors in range(1, min(8, math.ceil(columns / lanes)) + 1):
-            fitting = ((isa.registers - 2) // vectors - 1) // cls.registers
+            spare = isa.registers - 2 - vectors
+            fitting = spare // vectors // cls.registers
             most = min(_MOST_ROWS, math.ceil(rows / cls.layers), fitting)
             # A single row's weights are used straight from memory.
             most = max(most, vectors * cls.registers <= isa.registers - 2)
-            for height in range(max(1, most - 2), most + 1):
+            for height in range(max(1, most // 2), most + 1):
                 yield cls(isa, dot, height, min(vectors * lanes, columns), safe_steps)
 
     @property
@@ -88,19 +95,19 @@ class Tile:
     def cycles(self, rows: int, columns: int, steps: int) -> float:
         """An estimate for a whole product."""
         size = self.rows * self.vectors
-        latency = 4 if self.dot.accumulates else 1
+        latency = 5 if self.dot.accumulates else 1
         step = max(size * self.dot.cycles, 0.6 * (self.rows + self.vectors), latency)
         if steps * self.vectors * self.isa.vector_bytes > _PANEL_BYTES:
-            step = max(step, 1.6 * self.vectors)
-        flushes = math.ceil(steps / self.safe_steps) if self.safe_steps else 0.5
+            step = max(step, 2.05 * self.vectors)
+        flushes = math.ceil(steps / (self.safe_steps or steps))
         tiles = math.ceil(rows / self.layers / self.rows) * math.ceil(columns / self.width)
-        return tiles * (
-            steps * (step + 0.03 * (self.rows + self.vectors)) + flushes * self.widening * size + 10
-        )
+        ending = flushes * self.widening * size if self.safe_steps else 2 * max(0, size - _STORES)
+        return tiles * (steps * (step + 0.01 * (self.rows + self.vectors)) + ending + 3)
 
     def burst(self, steps: int) -> int:
         """How many of a run's `steps` to unroll."""
-        limit = min(max(9, 4 * self.together), self.safe_steps or steps)
+        wanted = max(_UNROLLED // (self.rows * self.vectors), 3, 4 * (self.together - 1))
+        limit = min(wanted, 16, self.safe_steps or steps)
         bursts = (n for n in range(limit, 0, -1) if steps % n == 0)
         return min(bursts, key=lambda n: math.ceil(n / self.together) / n)
 
@@ -109,56 +116,50 @@ class Tile:
         rows: Sequence[Pointer],
         weights: Pointer,
         reduction: Reduction,
-        initial: Pointer | None,
+        initial: Sequence[Pointer] | None,
         sums: Pointer,
-        stride: int,
-        layer_rows: int = 0,
+        stride: Index,
+        spacing: Index | None = None,
     ) -> None:
         """Writes `initial + rows @ weights` to rows of `sums` that are `stride` apart.
 
-        `initial` is one row for them all, `sums` itself, or `None` for zeros. Layers start
-        `layer_rows` rows apart.
+        `initial` has an address for each row, or is `None` for zeros. `spacing` is how far apart
+        the layers are in `sums` or, with one layer, the vectors of a row.
         """
-        code = sums.code
-        whole = self.isa.lanes
+        code, whole = sums.code, self.isa.lanes
         columns = [(n, min(whole, self.width - n)) for n in range(0, self.width, whole)]
-        places = [(row, column, lanes) for row in range(self.rows) for column, lanes in columns]
-        zero = code.constant(
-            0, self.dot.total, self.isa.vector_bytes // np.dtype(self.dot.total).itemsize
-        )
-        initial_stride = stride if initial is sums else 0
+        size = self.isa.vector_bytes // np.dtype(self.dot.total).itemsize
+        zero = code.constant(0, self.dot.total, size)
 
         if self.safe_steps is None:
+            places = [(row, *column) for row in range(self.rows) for column in columns]
             starts = [
-                (initial + row * initial_stride + column).load(lanes).resize(self.lanes)
-                if initial
-                else zero
+                (initial[row] + column).load(lanes).resize(whole) if initial else zero
                 for row, column, lanes in places
             ]
             totals = self._reduce(rows, weights, reduction, starts, 0, reduction.bursts)
+            targets = [sums + row * stride for row in range(self.rows)]
             for (row, column, lanes), total in zip(places, totals, strict=True):
-                (sums + row * stride + column).store(total.resize(lanes))
+                offset = column if spacing is None else column // whole * spacing
+                (targets[row] + offset).store(total.resize(lanes))
             return
 
         assert initial is not None
         assert isinstance(reduction.bursts, int)
         rounds = math.ceil(reduction.bursts / (self.safe_steps // reduction.steps))
         bursts = math.ceil(reduction.bursts / rounds)
-        for first in code.range(0, reduction.bursts, bursts):
-            last = (first + bursts).minimum(reduction.bursts)
+        for first in code.times(reduction.bursts, bursts):
+            count = (reduction.bursts - first).minimum(bursts) if rounds > 1 else bursts
             zeros = [zero] * (self.rows * self.vectors * self.totals)
-            narrow = iter(self._reduce(rows, weights, reduction, zeros, first, last))
-            earlier = first.equals(0).select(initial, sums)
-            earlier_stride = first.equals(0).select(initial_stride, stride)
+            narrow = iter(self._reduce(rows, weights, reduction, zeros, first, count))
             for row, vector in np.ndindex(self.rows, self.vectors):
                 layers = self._widen([next(narrow) for _ in range(self.totals)])
                 for layer, parts in enumerate(layers):
-                    own = row + layer * layer_rows
-                    for part, (column, lanes) in zip(
-                        parts, columns[vector * len(parts) :], strict=False
-                    ):
-                        so_far = (earlier + earlier_stride * own + column).load(lanes)
-                        (sums + own * stride + column).store(so_far + part.resize(lanes))
+                    target = sums + row * stride + layer * (spacing or 0)
+                    earlier = first.equals(0).select(initial[row], target)
+                    own = columns[vector * len(parts) :]
+                    for part, (column, lanes) in zip(parts, own, strict=False):
+                        (target + column).store((earlier + column).load(lanes) + part.resize(lanes))
 
     def _reduce(
         self,
@@ -167,50 +168,57 @@ class Tile:
         reduction: Reduction,
         starts: Sequence[Value],
         first: Index,
-        last: Index,
+        count: Index,
     ) -> list[Value]:
-        dot, totals = self.dot, [Variable(start) for start in starts]
+        code, dot, totals = weights.code, self.dot, [Variable(start) for start in starts]
         per_vector = self.isa.vector_bytes // np.dtype(dot.weights).itemsize
         # Integer weights are packed in whole vectors; float ones may be read where they are.
         size = self.width if dot.depth == 1 else self.vectors * per_vector
 
-        def step(inputs: list[Pointer], packed: Pointer, values: list[Value], n: int) -> Any:
-            vectors = [
-                (packed + (n * reduction.weight_stride + column))
+        def load_weights(packed: Pointer, step: int) -> list[Value]:
+            return [
+                (packed + (step * reduction.weight_stride + column))
                 .load(min(per_vector, size - column))
                 .resize(per_vector)
                 .astype(dot.weights)
                 for column in range(0, size, per_vector)
             ]
-            results: list[Value] = []
-            for pointer in inputs:
-                x = self._broadcast(pointer + n * reduction.input_stride)
-                results += self._step(values[len(results) :][: len(vectors)], x, vectors)
-            return results
 
-        for burst in weights.code.range(first, last):
-            start = reduction.starts[burst]
+        def load_input(inputs: list[Pointer], mask: Value | None, row: int, step: int) -> Value:
+            x = self._broadcast(inputs[row] + step * reduction.input_stride)
+            return x & mask.view(x.dtype) if mask and step == reduction.steps - 1 else x
+
+        for index in code.times(code.argument(count)):
+            burst = index + first
+            start = reduction.starts[burst].astype(np.int64)
+            mask = reduction.masks and reduction.masks[burst].resize(self.lanes)
             packed = weights + burst * (reduction.steps * reduction.weight_stride)
-            own_step = functools.partial(step, [row + start for row in rows], packed)
-            values = self._burst([total.value for total in totals], own_step, reduction.steps)
+            values = self._burst(
+                [total.value for total in totals],
+                functools.partial(load_input, [row + start for row in rows], mask),
+                functools.partial(load_weights, packed),
+                reduction.steps,
+            )
             for total, value in zip(totals, values, strict=True):
                 total.value = value
         return [total.value for total in totals]
 
-    def _burst(self, totals: list[Value], step: Callable[..., Any], steps: int) -> list[Value]:
-        return functools.reduce(step, range(steps), totals)
+    def _burst(self, totals: list[Value], x: Inputs, weights: Weights, steps: int) -> list[Value]:
+        for step in range(steps):
+            totals = self._step(totals, x, weights, step)
+        return totals
 
-    def _step(self, totals: list[Value], x: Value, vectors: list[Value]) -> list[Value]:
+    def _step(self, totals: list[Value], x: Inputs, weights: Weights, step: int) -> list[Value]:
         """Two products and then their two additions keep the most execution ports busy."""
-        results: list[Value] = []
-        for n in range(0, len(totals), 2):
-            pairs = list(zip(totals[n : n + 2], vectors[n : n + 2], strict=True))
-            new = [self.dot.multiply(t, x, w).pinned(self.isa.register) for t, w in pairs]
-            if not self.dot.accumulates:
-                new = [
-                    (t + p).pinned(self.isa.register) for (t, _), p in zip(pairs, new, strict=True)
-                ]
-            results += new
+        vectors, register, results = weights(step), self.isa.register, list[Value]()
+        for row in range(self.rows):
+            inputs = x(row, step)
+            for n in range(0, len(vectors), 2):
+                pairs = list(zip(totals[len(results) :], vectors[n : n + 2], strict=False))
+                new = [self.dot.multiply(t, inputs, w).pinned(register) for t, w in pairs]
+                if not self.dot.accumulates:
+                    new = [(t + p).pinned(register) for (t, _), p in zip(pairs, new, strict=True)]
+                results += new
         return results
 
     def _broadcast(self, x: Pointer) -> Value:

@@ -1,10 +1,13 @@
-"""Winograd's minimal filtering for windows of three taps.
+"""Winograd's minimal filtering, three taps at a time.
 
 A tile of `m` outputs on an axis takes `m + 2` multiplications, not `3 * m`. The kernel's transform
-is scaled up to integers, so the result comes out as a multiple of the sum.
+is scaled up to integers, so the result comes out as a multiple of the sum. A longer window is cut
+into pieces of three taps, and an axis with no transform into pieces of one. The pieces' products
+are summed like those of channels.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from qjax.kernels.cpu.blocks import Axis, Block, offsets
+from qjax.arrays import namespace
+from qjax.kernels.cpu.blocks import Axis, Block, Staging, offsets
 from qjax.kernels.cpu.call import Call
 from qjax.kernels.cpu.ir import Index, Pointer
 
@@ -83,17 +87,31 @@ _FOUR = Transform(
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """A transform for each axis. A tile's values are passed around as one flat list."""
+    """A transform for each axis. A tile's values are passed around as one flat list.
+
+    Attributes:
+        axes: Their windows are filled up to whole pieces.
+    """
 
     axes: tuple[Axis, ...]
     transforms: tuple[Transform, ...]
 
     @classmethod
     def choices(cls, axes: tuple[Axis, ...]) -> Iterator["Tiling"]:
-        taps = [axis.taps for axis in axes if axis.taps > 1]
-        if taps in ([3], [3, 3]) and all(axis.stride == 1 for axis in axes):
-            options = [(_TWO, _FOUR) if axis.taps == 3 else (_NONE,) for axis in axes]
-            yield from (cls(axes, each) for each in itertools.product(*options))
+        options = [
+            (_NONE, _TWO, _FOUR) if axis.taps >= 3 and axis.stride == 1 else (_NONE,)
+            for axis in axes
+        ]
+        for transforms in itertools.product(*options):
+            if 1 <= sum(each is not _NONE for each in transforms) <= 2:
+                pairs = zip(axes, transforms, strict=True)
+                whole = (axis._replace(taps=axis.taps + -axis.taps % t.taps) for axis, t in pairs)
+                yield cls(tuple(whole), transforms)
+
+    @functools.cached_property
+    def pieces(self) -> list[int]:
+        """How many pieces the window has on each axis."""
+        return [axis.taps // t.taps for axis, t in zip(self.axes, self.transforms, strict=True)]
 
     def total(self, name: str) -> int:
         """The product of an attribute of the transforms."""
@@ -102,7 +120,7 @@ class Tiling:
     def blocks(self, most_tiles: int) -> Iterator[Block]:
         """The blocks of whole tiles. Under dilation, the tiles of an axis interleave."""
         pairs = zip(self.transforms, self.axes, strict=True)
-        granules = [t.outputs * axis.dilation if t.outputs > 1 else 1 for t, axis in pairs]
+        granules = tuple(t.outputs * axis.dilation if t.outputs > 1 else 1 for t, axis in pairs)
         blocks = sorted(Block.choices(self.axes, granules), key=self.count)
         return (each for each in blocks if each is blocks[0] or self.count(each) <= most_tiles)
 
@@ -141,25 +159,37 @@ class Tiling:
         """The kernel's transform as `(points, taps)`."""
         return np.array(self.apply("kernel", np.eye(self.total("taps"))))
 
+    def split(self, kernel: Any, axes: Sequence[Axis]) -> Any:
+        """The kernel of a window with these axes, as `(taps of a piece, pieces, ...)`."""
+        xp, rank, rest = namespace(kernel), len(axes), kernel.shape[-2:]
+        spare = [(0, own.taps - axis.taps) for own, axis in zip(self.axes, axes, strict=True)]
+        kernel = xp.pad(kernel.reshape(*(a.taps for a in axes), *rest), [*spare, (0, 0), (0, 0)])
+        sizes = itertools.chain(*zip(self.pieces, self.sizes("kernel"), strict=True))
+        order = (*range(1, 2 * rank, 2), *range(0, 2 * rank, 2), -2, -1)
+        return kernel.reshape(*sizes, *rest).transpose(order).reshape(self.total("taps"), -1, *rest)
+
     def spread(
-        self,
-        name: str,
-        block: Block,
-        staged: Pointer,
-        strides: Sequence[int],
-        planes: "Planes",
-        lanes: int,
+        self, name: str, staging: Staging, staged: Pointer, planes: "Planes", offset: int = 0
     ) -> None:
-        """Transforms each tile of a staged block into one row of every plane."""
-        code, lanes = staged.code, min(lanes, planes.channels)
-        starts = code.table(self.corners(block) @ strides)
-        spacing = [axis.dilation * stride for axis, stride in zip(self.axes, strides, strict=True)]
-        for tile in code.range(0, self.count(block)):
-            for channel in code.cover(planes.channels, lanes):
-                source, target = staged + starts[tile] + channel, planes.at(0, tile) + channel
-                values = [(source + n).load(lanes) for n in offsets(self.sizes(name), spacing)]
-                for point, value in enumerate(self.apply(name, values)):
-                    (target + point * planes.plane_stride).store(value)
+        """Transforms each tile of a staged block into one row of every plane, plus `offset`."""
+        code, block, channels = staged.code, staging.block, staging.channels
+        lanes = min(staging.vector_bytes // staged.element.itemsize, channels)
+        steps = [t.taps * n for t, n in zip(self.transforms, staging.tap_strides, strict=True)]
+        starts = code.table(self.corners(block) @ staging.pixel_strides)
+        pieces = code.table(offsets(self.pieces, steps))
+        spacing = [
+            axis.dilation * n for axis, n in zip(self.axes, staging.pixel_strides, strict=True)
+        ]
+        for tile in code.times(self.count(block)):
+            for piece in code.times(math.prod(self.pieces)):
+                for channel in code.cover(channels, lanes):
+                    source = staged + starts[tile] + pieces[piece] + channel
+                    target = planes.at(0, tile) + piece * channels + channel
+                    values = [(source + n).load(lanes) for n in offsets(self.sizes(name), spacing)]
+                    for point, value in enumerate(self.apply(name, values)):
+                        (target + point * planes.plane_stride).store(
+                            value + offset if offset else value
+                        )
 
 
 class Planes:
@@ -168,7 +198,7 @@ class Planes:
     def __init__(
         self, call: Call, dtype: Any, points: int, rows: int, channels: int, gap: int = 0
     ) -> None:
-        self.channels, self.row_stride = channels, channels + gap
+        self.row_stride = channels + gap
         # The extra cache line keeps a tile's points from all falling into one set of the cache.
         self.plane_stride = rows * self.row_stride + 64 // np.dtype(dtype).itemsize
         self.start = call.scratch(dtype, points, self.plane_stride)

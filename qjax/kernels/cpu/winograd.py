@@ -4,21 +4,23 @@ The result is a multiple of the sum, modulo 2**32, from which a small enough sum
 """
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
+from qjax.arrays import namespace
+from qjax.formats import reach_of
 from qjax.kernels.cpu.blocks import Block
 from qjax.kernels.cpu.call import Call, Schedule, crowding
-from qjax.kernels.cpu.direct import Problem
+from qjax.kernels.cpu.direct import Problem, refine
 from qjax.kernels.cpu.encoding import Encoding, largest_sum, weight_range
-from qjax.kernels.cpu.epilogue import Epilogue, cycles_per_element
-from qjax.kernels.cpu.ir import Value
-from qjax.kernels.cpu.isa import FLOAT_DOT
+from qjax.kernels.cpu.epilogue import cycles_per_element
+from qjax.kernels.cpu.ir import Pointer, Value
 from qjax.kernels.cpu.panels import Panels
 from qjax.kernels.cpu.tiling import Planes, Tiling
 
@@ -37,33 +39,39 @@ class Winograd:
 
     @classmethod
     def choices(cls, call: Call, problem: Problem) -> Iterator["Winograd"]:
-        encodings = Encoding.choices(call.isa, problem.conv, problem.kernel.shape[-2])
-        for tiling, encoding in itertools.product(Tiling.choices(problem.axes), encodings):
-            if _is_exact(problem, tiling, encoding):
-                options = problem.panels(call, encoding, 1024)
-                options.sort(key=lambda each: each.cycles(840, each.steps(each.channels)))
-                for panels, block in itertools.product(options[:3], tiling.blocks(256)):
-                    for parts in {1, min(call.cores, len(panels.first_features))}:
-                        yield cls(problem, tiling, panels, block, parts)
+        encodings = list(Encoding.choices(call.isa, problem.conv, problem.kernel.shape[-2]))
+        largest = functools.cache(lambda reach: largest_sum(problem.conv, problem.kernel, reach))
+        for tiling, plain in itertools.product(Tiling.choices(problem.axes), encodings):
+            if not (encoding := _exact(problem, tiling, plain, largest)):
+                continue
+            options, pieces = problem.panels(call, encoding, 1024), math.prod(tiling.pieces)
+            usual = min(
+                options, key=lambda each: each.cycles(840, pieces * each.steps(each.channels))
+            )
+            plan = functools.partial(cls, problem, tiling)
+            yield from refine(call, plan, usual, options, tiling.blocks(256))
+
+    @property
+    def runs(self) -> tuple[int, int]:
+        """How many runs of consecutive inputs a product sums over, and their length."""
+        pieces, channels = math.prod(self.tiling.pieces), self.panels.channels
+        return (1, pieces * channels) if self.panels.groups == 1 else (pieces, channels)
 
     def schedule(self, call: Call) -> Schedule:
         problem, panels, block, isa = self.problem, self.panels, self.block, call.isa
-        tiles, points, features = (
-            self.tiling.count(block),
-            self.tiling.total("points"),
-            problem.shape[-1],
-        )
-        steps, pixel_bytes = (
-            panels.steps(panels.channels),
-            problem.channels * np.dtype(panels.tile.dot.x).itemsize,
-        )
+        tiles, points = self.tiling.count(block), self.tiling.total("points")
+        features, pieces = problem.shape[-1], math.prod(self.tiling.pieces)
+        steps = self.runs[0] * panels.steps(self.runs[1])
+        pixel_bytes = problem.channels * np.dtype(panels.tile.dot.x).itemsize
         staged = math.prod(block.staged_shape) * pixel_bytes
-        spreading = 2.5 * tiles * points * math.ceil(pixel_bytes / isa.vector_bytes)
+        spreading = 2.5 * tiles * points * pieces * math.ceil(pixel_bytes / isa.vector_bytes)
         products = points * (
             panels.cycles(tiles, steps) + 2 * tiles * math.ceil(features / isa.lanes)
         )
-        finishing = block.pixels * (cycles_per_element(problem.program, isa.lanes) * features + 6)
-        footprint = staged + tiles * points * (pixel_bytes + 4 * min(features, _CHUNK_FEATURES))
+        finishing = block.pixels * (cycles_per_element(problem.program, isa.lanes) * features)
+        footprint = staged + tiles * points * (
+            pieces * pixel_bytes + 4 * min(features, _CHUNK_FEATURES)
+        )
         work = staged / 16 + spreading + (products + finishing) / self.parts
         work *= 1 + 0.05 * crowding(4 * footprint)
         return problem.schedule(
@@ -74,63 +82,71 @@ class Winograd:
         problem, tiling, panels, block = self.problem, self.tiling, self.panels, self.block
         code, encoding, tile, features = call.code, panels.encoding, panels.tile, problem.shape[-1]
         staging = problem.stage(call, block, encoding)
-        packed = self._packed_kernel(call)
+        packed, (runs, length) = self._packed_kernel(call), self.runs
         weights, (points, panel_count, panel_size) = call.input(packed), packed.shape
         bias = call.input(encoding.bias(problem.bias, problem.zero_point, problem.kernel))
-        reduction = panels.reduction(code, [0], panels.channels)
+        # Operands of an unsigned step are raised to fit, so its sums start from minus that part.
+        offset = 128 * (tile.dot.x == np.uint8)
+        initial = call.input(-offset * self._point_sums()) if offset else None
+        reduction = panels.reduction(code, np.arange(runs) * problem.channels, length)
 
-        tiles, outputs = tiling.count(block), tiling.total("outputs")
-        chunks = panels.chunks(_CHUNK_FEATURES, self.parts)
+        tiles, chunks = tiling.count(block), panels.chunks(_CHUNK_FEATURES, self.parts)
         stride, rows = max(chunks.widths), math.ceil(tiles / tile.rows) * tile.rows
-        inputs = Planes(call, tile.dot.x, points, rows, problem.channels)
+        inputs = Planes(call, tile.dot.x, points, rows, math.prod(tiling.pieces) * problem.channels)
         products = Planes(call, bias.element, points, rows, stride)
-        sums = call.scratch(bias.element, outputs, stride)
-        epilogue = Epilogue(
-            call, problem.program, [None, *problem.others], problem.shape, chunks.widths
-        )
+        # Outputs that overhang the block go to one more row.
+        sums = call.scratch(bias.element, block.pixels + 1, stride)
+        places = code.table(tiling.pixels(block) % (block.pixels + 1) * stride)
+        epilogue = problem.epilogue(call, [block.pixels], chunks.widths)
 
-        origin = block.origin(call.task % block.count)
-        lanes = call.isa.vector_bytes // np.dtype(tile.dot.x).itemsize
-        tiling.spread("inputs", block, staging.stage(origin), staging.pixel_strides, inputs, lanes)
-        pixels, lanes = code.table(tiling.pixels(block)), min(*chunks.widths, call.isa.lanes)
+        def multiply(x: Pointer, own: Pointer, start: Pointer | None, target: Pointer) -> None:
+            count, pitch, step = map(code.argument, (rows, inputs.row_stride, stride))
+            with code.subroutine():
+                for row in code.times(count, tile.rows):
+                    addresses = [x + (row + n) * pitch for n in range(tile.rows)]
+                    starts = [start] * tile.rows if start else None
+                    tile.multiply(addresses, own, reduction, starts, target + row * step, step)
+
+        origin, outputs = block.origin(call.task % block.count), tiling.total("outputs")
+        tiling.spread("inputs", staging, staging.stage(origin), inputs, offset)
+        lanes = min(*chunks.widths, call.isa.lanes)
         for chunk in chunks.each(call.task // block.count):
-            for point in code.range(0, points):
+            for point in code.times(points):
                 for panel, feature, group in chunk.each_panel():
-                    for row in code.range(0, rows, tile.rows):
-                        first = inputs.at(point, row) + group
-                        tile.multiply(
-                            [first + n * inputs.row_stride for n in range(tile.rows)],
-                            weights + (point * panel_count + panel) * panel_size,
-                            reduction,
-                            None,
-                            products.at(point, row) + (feature - chunk.first_feature),
-                            stride,
-                        )
-            for row in code.range(0, tiles):
+                    own = weights + (point * panel_count + panel) * panel_size
+                    target = products.at(point, 0) + (feature - chunk.first_feature)
+                    start = initial and initial + point * features + feature
+                    multiply(inputs.at(point, 0) + group, own, start, target)
+            for row in code.times(tiles):
                 for column in code.cover(chunk.width, lanes):
                     source = products.at(0, row) + column
+                    own = (bias + chunk.first_feature + column).load(lanes)
                     values = [
                         (source + n * products.plane_stride).load(lanes) for n in range(points)
                     ]
-                    offset = (bias + chunk.first_feature + column).load(lanes)
                     for n, value in enumerate(tiling.apply("result", values)):
-                        (sums + column + n * stride).store(self._unscale(value) + offset)
-                for output in code.range(0, outputs):
-                    pixel = pixels[row * outputs + output].astype(np.int64)
-                    with code.when(pixel >= 0):
-                        start = (block.first_pixel(origin) + pixel) * features + chunk.first_feature
-                        epilogue.span(start, chunk.width, sums + output * stride)
+                        total = self._unscale(value) + own
+                        (sums + column + places[row * outputs + n]).store(total)
+            first = block.first_pixel(origin)
+            epilogue.rectangle(sums, stride, first, block.pixels, chunk.first_feature, chunk.width)
         return call.run(block.count * chunks.parts, self.schedule(call).workers)
 
     def _packed_kernel(self, call: Call) -> Any:
         """`(points, panels, size)`. Packing comes first, while there are few taps to move."""
-        kernel, dtype = self.problem.kernel, np.dtype(self.panels.tile.dot.weights)
-        words = self.panels.pack(kernel.reshape(-1, *kernel.shape[-2:]), dtype)
+        kernel = self.tiling.split(self.problem.kernel, self.problem.axes)
+        taps, dtype = len(kernel), np.dtype(self.panels.tile.dot.weights)
+        words = self.panels.pack(kernel.reshape(taps * self.runs[0], -1, kernel.shape[-1]), dtype)
+        words = words.reshape(len(words), taps, -1)
         if isinstance(words, np.ndarray):
-            values = np.ascontiguousarray(words).view(dtype).reshape(*words.shape[:2], -1)
+            values = np.ascontiguousarray(words).view(dtype)
             return np.stack(self.tiling.apply("kernel", list(values.swapaxes(0, 1))))
-
         return _transform_taps(Call(call.isa), self.tiling, words, dtype)
+
+    def _point_sums(self) -> Any:
+        """The sum of each feature's transformed weights, as `(points, features)`."""
+        kernel = self.tiling.split(self.problem.kernel, self.problem.axes)
+        sums = kernel.sum((1, 2), np.int32)
+        return namespace(sums).matmul(self.tiling.kernel_matrix().astype(np.int32), sums)
 
     def _unscale(self, value: Value) -> Value:
         scale = self.tiling.total("scale")
@@ -155,14 +171,23 @@ def _transform_taps(call: Call, tiling: Tiling, words: Any, dtype: np.dtype) -> 
     return call.run(panels, call.schedule(panels, 2 * points * size / lanes).workers)[0]
 
 
-def _is_exact(problem: Problem, tiling: Tiling, encoding: Encoding) -> bool:
-    scale = tiling.total("scale")
-    if encoding.dot is FLOAT_DOT:
+def _exact(
+    problem: Problem, tiling: Tiling, encoding: Encoding, largest_sum: Callable[[int], int]
+) -> Encoding | None:
+    """The encoding for transformed operands, if they fit its step and the sums can be recovered."""
+    scale, dot, x = tiling.total("scale"), encoding.dot, problem.conv.x_format
+    if x is None:
         # Large tiles round a few times worse than a plain sum, which only derivatives accept.
-        return scale <= 4 or problem.conv.precision is None
-    return (
-        encoding.dot.x == np.int16
-        and encoding.reach * tiling.total("input_growth") < 2**15
-        and max(map(abs, weight_range(problem.conv))) * tiling.total("kernel_growth") < 2**15
-        and largest_sum(problem.conv, problem.kernel, encoding.reach) * (scale & -scale) < 2**31
+        is_close = scale <= 4 or problem.conv.precision is None
+        # A piece's zero weights would turn infinities outside the window into NaN.
+        return encoding if is_close and tiling.axes == problem.axes else None
+    middle = (x.min + x.max + 1) // 2
+    reach, weight = reach_of(x, middle), max(map(abs, weight_range(problem.conv)))
+    limit = 2 ** (8 * np.dtype(dot.x).itemsize - 1)
+    fits = (
+        dot.total == np.int32
+        and reach * tiling.total("input_growth") < limit
+        and weight * tiling.total("kernel_growth") < limit
+        and largest_sum(reach) * (scale & -scale) < 2**31
     )
+    return Encoding(dot, middle, reach) if fits else None

@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import llvmlite.binding as llvm
 import numpy as np
 
 from qjax.kernels.cpu import compiler
@@ -30,7 +31,7 @@ class GuardedCall(_Standalone):
 
     def execute(self, buffers, tasks):
         signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
-        task = signature(compiler.load(str(self.code.module), self.isa, "task"))
+        task = signature(compiler.load(self.code.module, self.isa))
         for at_end in (False, True):
             guarded = [_between_guards(data, at_end) for data in buffers]
             addresses = np.array([each.ctypes.data for each in guarded], np.uint64)
@@ -65,6 +66,14 @@ memory: .incbin "memory"
 """
 
 
+def _linked(module, machine):
+    """The task and its subroutines as one LLVM module."""
+    whole = llvm.parse_assembly(module.source.replace(module.name, "task"))
+    for each in module.imports.values():
+        whole.link_in(llvm.parse_assembly(each.source))
+    return compiler.optimize(str(whole), machine)
+
+
 class _Emulated(_Standalone):
     """Runs `commands` on `files`, the code in `task.s` and the buffers, to leave those in `out`."""
 
@@ -78,7 +87,7 @@ class _Emulated(_Standalone):
             "tasks": tasks,
         }
         with tempfile.TemporaryDirectory() as folder:
-            module = compiler.optimize(str(self.code.module), machine)
+            module = _linked(self.code.module, machine)
             Path(folder, "task.s").write_text(machine.emit_assembly(module))
             Path(folder, "memory").write_bytes(b"".join(buffers))
             for name, text in self.files.items():

@@ -8,6 +8,7 @@ import pytest
 import qjax
 from qjax import kernels, ops
 from qjax.kernels.cpu import chain, isa
+from qjax.kernels.cpu.call import count_cores
 from tests import oracles
 
 pytestmark = pytest.mark.skipif(
@@ -85,7 +86,7 @@ def test_a_broadcast_that_reorders_axes_is_no_reshape(rng):
 
 def test_memory_does_not_grow_with_the_batch():
     run, _ = compiled(residual, jax.ShapeDtypeStruct((2**20, 8, 5), np.int8))
-    assert run.memory_analysis().temp_size_in_bytes < 2**23 * chain.Call(None).cores
+    assert run.memory_analysis().temp_size_in_bytes < 2**23 * count_cores()
 
 
 def test_derivatives_and_vmap(rng):

@@ -96,7 +96,7 @@ def test_kernels_of_one_shape_share_their_code(rng, monkeypatch):
         return jax.jit(lambda x: ops.dense(x, kernel))(np.ones((5, 67), np.int8)), kernel
 
     run()
-    monkeypatch.setattr(compiler, "load", lambda *args: pytest.fail("compiled again"))
+    monkeypatch.setattr(compiler, "optimize", lambda *args: pytest.fail("compiled again"))
     result, kernel = run()
     np.testing.assert_array_equal(result[0], kernel.sum(0))
 
