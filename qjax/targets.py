@@ -50,9 +50,19 @@ class Target:
                 kind = "weights" if weights else "activations"
                 raise self.refusal(f"{format} {kind}; it stores {', '.join(map(str, stored))}")
 
+    def for_formats(self, *formats: Format) -> "Target":
+        """The rules for an operation on these formats: XNNPACK leaves 16-bit ones to LiteRT."""
+        is_left = self.bounds == "xnnpack" and not are_bytes(*formats)
+        return dataclasses.replace(self, bounds="half_away") if is_left else self
+
     def refusal(self, what: str) -> UnsupportedError:
         """The error for something that this target cannot do."""
         return UnsupportedError(f"target {self.name!r} has no exact form of {what}")
+
+
+def are_bytes(*formats: Format) -> bool:
+    """Whether an operation takes a runtime's 8-bit kernel. One wider tensor makes it 16-bit."""
+    return all(format.bits <= 8 for format in formats)
 
 
 _BYTES = (Int(8), Int(8, signed=False))

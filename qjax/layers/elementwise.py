@@ -14,6 +14,7 @@ from qjax.formats import BIPOLAR, INT8, INT32, TERNARY, Format
 from qjax.layers.base import Layer, Run
 from qjax.layers.quantizer import Activation, Quantizer
 from qjax.qarray import QArray
+from qjax.steps import versions
 
 
 class Quantize(Layer):
@@ -66,6 +67,7 @@ class Quantize(Layer):
         if limits != steps.UNBOUNDED:
             names = {each: name for name, each in steps.CLIPS.items()}
             clip = names.get(limits, lambda value: min(max(value, limits[0]), limits[1]))
+            out, _ = versions.rectifier(self.target, clip, x.grid, out)
             grid = steps.Table.grid(self.target, clip, x.grid) or out
             x = run(steps.Table.build(self.target, clip, x.grid, grid), grid, x)
             if grid is out:

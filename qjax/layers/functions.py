@@ -16,6 +16,7 @@ from qjax.layers.base import Layer, Run
 from qjax.layers.quantizer import Quantizer
 from qjax.ops.functions import NAMED
 from qjax.qarray import Grid, QArray
+from qjax.steps import versions
 
 # The functions that runtimes know by name. Flax's `gelu` is the tanh approximation.
 _NAMED: dict[str, Callable[..., jax.Array]] = {
@@ -73,10 +74,11 @@ class Table(Layer):
     def exact(self, run: Run, x: QArray) -> QArray:
         function: Any = self.function
         out = steps.Table.grid(self.target, function, x.grid) or self.out_grid()
+        out, alpha = versions.rectifier(self.target, function, x.grid, out, self.alpha)
         if callable(function):
             points, values = _samples(function)
             function = functools.partial(np.interp, xp=points, fp=values)
-        return run(steps.Table.build(self.target, function, x.grid, out, alpha=self.alpha), out, x)
+        return run(steps.Table.build(self.target, function, x.grid, out, alpha=alpha), out, x)
 
 
 @functools.lru_cache(maxsize=64)

@@ -122,9 +122,9 @@ class Linear(Layer):
     def step(self, x: QArray, kernel: QArray, bias: Any, out: Grid | None, **more: Any) -> Any:
         """The `steps.Linear` with this geometry."""
         options = self.geometry(x) | more
-        return steps.Linear.build(
-            self.target, x.grid, kernel.codes, kernel.grid, bias, out, **options
-        )
+        # A traced zero point would double the bound on the sums.
+        grid = Grid(kernel.scale, 0, kernel.format)
+        return steps.Linear.build(self.target, x.grid, kernel.codes, grid, bias, out, **options)
 
     def geometry(self, x: Any) -> dict[str, Any]:
         """The options of `steps.Linear` for input `x`."""

@@ -14,7 +14,7 @@ from qjax.ops.softmax import softmax_grid
 from qjax.qarray import Grid
 from qjax.steps import host, sigmoids
 from qjax.steps.host import Activation
-from qjax.targets import Target
+from qjax.targets import Target, are_bytes
 
 CLIPS: dict[str, Activation] = {
     "relu": (0, math.inf),
@@ -32,7 +32,10 @@ def codes(
     kernels, slope = target.elementwise, np.float32(alpha if function == "leaky_relu" else 1)
     if kernels == "mlas" and function in _SIGMOIDS:
         return host.quantize(target.quantize, sigmoids.of_mlas(function, host.values(q, x)), out)
-    if target.file != "tflite":
+    is_exact = function in (*CLIPS, "identity", "leaky_relu", "silu")
+    is_narrowing = x.format.bits > 8 >= out.format.bits
+    # No TFLite kernel narrows a smooth function, so files hold that table whole.
+    if target.file != "tflite" or (is_narrowing and not is_exact):
         return host.quantize(target.quantize, _real(function, slope)(host.values(q, x)), out)
 
     offsets, is_byte = q - x.zero_point, x.format.bits <= 8
@@ -50,7 +53,7 @@ def codes(
         return np.clip(scaled, *host.bounds("half_away", CLIPS[function], out))
     if function == "silu":
         return _silu(target, q, x, out)
-    if function == "hard_swish" and is_byte:
+    if function == "hard_swish" and are_bytes(x.format, out.format):
         return _hard_swish(offsets, x, out)
     if function in _SIGMOIDS and not is_byte:
         return sigmoids.of_words(function, q, x)
@@ -68,10 +71,10 @@ def codes(
     )
 
 
-def interpolates(target: Target, function: RealFunction, format: Format) -> bool:
+def interpolates(target: Target, function: RealFunction, x: Format, out: Format) -> bool:
     """Whether the target interpolates between 513 entries."""
     is_smooth = callable(function) or function in NAMED.keys() - {*_SIGMOIDS, "silu"}
-    return target.file == "tflite" and format.bits > 8 and is_smooth
+    return target.file == "tflite" and min(x.bits, out.bits) > 8 and is_smooth
 
 
 def unit_grid(format: Format, *, signed: bool = False) -> Grid:
@@ -90,7 +93,7 @@ def check(target: Target, name: str | None, alpha: float, x: Grid, out: Grid) ->
     is_stock_word = target.elementwise == "xnnpack" and x.format.bits > 8
     if name in (*_SIGMOIDS, "silu") and is_stock_word and sigmoids.whole_factor(name, x):
         raise target.refusal(f"16-bit {name} at input scale {x.scale}")
-    if name == "hard_swish" and x.scale / 128 / out.scale >= 1:
+    if name == "hard_swish" and are_bytes(x.format, out.format) and x.scale / 128 / out.scale >= 1:
         raise target.refusal("hard_swish whose input scale is 128 times its output's or more")
     if name == "identity" and target.elementwise == "xnnpack" and out.format.bits <= 8:
         # LiteRT's own kernel rounds ties one way in its vector loop and another in the remainder.

@@ -18,7 +18,7 @@ from qjax.steps.base import Elementwise, Ruled, Step, static
 from qjax.steps.host import UNBOUNDED, Activation
 from qjax.steps.rescale import FloatLine, Rescale, as_operand
 from qjax.steps.tabulated import Affine, tabulate
-from qjax.targets import Target
+from qjax.targets import Target, are_bytes
 
 
 class Add(Ruled):
@@ -50,7 +50,7 @@ class Add(Ruled):
         if subtract and target.elementwise == "mlas":
             raise target.refusal("subtraction")
         grids, add = (a, b, out), _ADD[target.elementwise]
-        if a.format.bits <= 8 and not (add is _add_tflite and is_traced(grids)):
+        if _in_bytes(target, *grids) and not (add is _add_tflite and is_traced(grids)):
             _require_delegated(target, lambda a, b, y: (a / y, b / y), 2**-10, *grids)
             codes = _within(target, activation, functools.partial(add, sign))
             rule = tabulate(codes, grids, lambda a, b, y: (a / y, sign * b / y))
@@ -95,7 +95,7 @@ class Mul(Ruled):
         output: Step
         if target.elementwise == "mlas":
             output = FloatLine.build(target, _mlas_product_line, grids, activation)
-        elif target.elementwise == "xnnpack" and a.format.bits <= 8:
+        elif target.elementwise == "xnnpack" and _in_bytes(target, *grids):
             _require_delegated(target, lambda a, b, y: a * b / y, 2**-16, *grids)
             output = Rescale.build(target, "float32", lambda a, b, y: a * b / y, grids, activation)
         else:
@@ -112,8 +112,8 @@ class Prelu(Ruled):
     @classmethod
     def build(cls, target: str | Target, x: Grid, slopes: Grid, out: Grid) -> "Prelu":
         target = _checked(target, x, slopes, out)
-        if target.file != "tflite" or x.format.bits > 8:
-            raise target.refusal(f"PReLU on {x.format}")
+        if target.file != "tflite" or not _in_bytes(target, x, slopes, out):
+            raise target.refusal(f"PReLU from {x.format} to {out.format}")
         return cls(tabulate(_prelu, (x, slopes, out)))
 
 
@@ -143,7 +143,7 @@ class _ScaledSum(Elementwise):
     def build(
         cls, target: Target, sign: int, a: Grid, b: Grid, out: Grid, activation: Activation
     ) -> "_ScaledSum":
-        headroom = 20 if a.format.bits <= 8 else 15
+        headroom = 20 if _in_bytes(target, a, b, out) else 15
 
         def ratios(*scales: Any) -> tuple[Any, Any, Any]:
             return _sum_ratios(headroom, *map(np.float32, scales))
@@ -182,13 +182,18 @@ class _ScaledSum(Elementwise):
 def _checked(target: str | Target, *grids: Grid) -> Target:
     target, formats = targets.get(target), [grid.format for grid in grids]
     target.require(*formats)
-    if target.activations and len({format.dtype for format in formats}) > 1:
+    if target.file == "onnx" and len({format.dtype for format in formats}) > 1:
         raise target.refusal(f"arithmetic that mixes {', '.join(map(str, formats))}")
     if target.file != "tflite" and max(format.bits for format in formats[:2]) > 8:
         raise target.refusal("arithmetic on two tensors of more than 8 bits")
     if any(np.size(grid.scale) > 1 for grid in grids):
         raise target.refusal("arithmetic on tensors with a scale for each channel")
-    return target
+    return target.for_formats(*formats)
+
+
+def _in_bytes(target: Target, *grids: Grid) -> bool:
+    """Whether the 8-bit arithmetic applies. Only TFLite has another."""
+    return target.file != "tflite" or are_bytes(*(grid.format for grid in grids))
 
 
 def _require_delegated(target: Target, ratios: Any, least: float, *grids: Grid) -> None:

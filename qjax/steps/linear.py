@@ -14,7 +14,7 @@ from qjax.qarray import Grid
 from qjax.steps.base import Step, static
 from qjax.steps.host import UNBOUNDED, Activation
 from qjax.steps.rescale import Rescale
-from qjax.targets import Target
+from qjax.targets import Target, are_bytes
 from qjax.window import Padding, Sizes, Window, hashable
 
 Kind = Literal["conv", "dense", "transposed"]
@@ -26,7 +26,7 @@ class Linear(Step):
     Attributes:
         kernel: Codes `(*window, channels / groups, features)`, or floats in a float step.
         bias: int32 in units of the input's scale times the kernel's, a `Wide` of them,
-            floats in a float step, or `None`. After 16-bit inputs its type, or its absence,
+            floats in a float step, or `None`. In a 16-bit layer its type, or its absence,
             decides how runtimes round, so a file must keep it.
         output: How sums become codes; `None` leaves them as int32 or float32.
         kernel_scale: One scale or one for each feature; `None` if they were traced.
@@ -79,12 +79,12 @@ class Linear(Step):
         target.require(kernel_grid.format, weights=True)
         if np.size(x.scale) > 1:
             raise target.refusal("a layer whose input has a scale for each channel")
-        output, is_wide = None, out is not None and x.format.bits > 8
+        output, is_wide = None, out is not None and not are_bytes(x.format, out.format)
         if out is not None:
-            rule = _rounding(target, layout, x.format, bias)
+            rule = _rounding(target, layout, is_wide, bias)
             precision = np.float32 if rule == "float32" else np.float64
             output = Rescale.build(
-                target,
+                target.for_formats(x.format, out.format),
                 rule,
                 lambda x, w, y: precision(x) * w / y,
                 (x, kernel_grid, out),
@@ -133,7 +133,9 @@ class Linear(Step):
         options: dict[str, Any] = {"bias": self.bias, "epilogue": finish}
         if self.x_format:
             options |= {name: getattr(self, name) for name in _INTEGER_OPTIONS}
-            options["wide"] = self.output is not None and self.x_format.bits > 8
+            options["wide"] = self.output is not None and not are_bytes(
+                self.x_format, self.output.format
+            )
         if self.kind == "dense":
             return ops.dense(x, self.kernel, **options)
         options |= {name: getattr(self, name) for name in _GEOMETRY}
@@ -161,13 +163,13 @@ def quantize_bias(bias: Any, x: Grid, kernel_grid: Grid, *, wide: bool = False) 
     return on_host(to_units, as_array("bias", bias), x.scale, kernel_grid.scale)
 
 
-def _rounding(target: Target, layout: dict[str, Any], x: Format, bias: Any) -> str:
-    """The rule that scales the sums. After 16-bit inputs, the bias's type picks the kernel."""
+def _rounding(target: Target, layout: dict[str, Any], is_wide: bool, bias: Any) -> str:
+    """The rule that scales the sums. In a 16-bit layer, the bias's type picks the kernel."""
     is_dense = layout["kind"] == "dense"
     rule = target.dense if is_dense else target.conv
     if rule == "thresholds":
         raise target.refusal("scaled sums; pass out=None and follow the layer with a Threshold")
-    if x.bits <= 8 or rule == "float64":
+    if not is_wide or rule == "float64":
         return rule
     is_stock = rule == "float32"
     if is_stock and is_dense:

@@ -18,7 +18,7 @@ from qjax.qarray import Grid
 from qjax.steps import host
 from qjax.steps.base import Step, static
 from qjax.steps.rescale import FloatLine, Rescale, as_operand
-from qjax.targets import Target
+from qjax.targets import Target, are_bytes
 from qjax.window import Padding, Sizes, Window
 
 
@@ -177,7 +177,7 @@ class Mean(Step):
         if 0 in axes:
             raise target.refusal("a mean over the batch")
         count = math.prod(shape[axis] for axis in axes)
-        if target.mean == "xnnpack" and x.format.bits <= 8:
+        if target.mean == "xnnpack" and are_bytes(x.format, out.format):
             line = functools.partial(_xnnpack_line, count)
             return cls(axes, keepdims, FloatLine.build(target, line, (x, out)))
         if target.mean == "mlas":

@@ -55,20 +55,22 @@ def tabulate(
     function: Callable[..., np.ndarray],
     grids: Sequence[Grid],
     slopes: Callable[..., Sequence[float]] | None = None,
+    *,
+    operands: Sequence[Any] = (),
 ) -> Step:
-    """The step that gives `function(*codes, *grids)`; the last grid is the result's.
+    """The step that gives `function(*operands, *codes, *grids)`; the last grid is the result's.
 
     If the function is close to a clipped plane, `slopes(*scales)` says how steep that is.
     """
     *formats, out = (grid.format for grid in grids)
     codes = np.ix_(*map(host.codes_of, formats))
 
-    def fill(*known: Grid) -> np.ndarray:
+    def fill(operands: Sequence[Any], *known: Grid) -> np.ndarray:
         with np.errstate(all="ignore"):  # Infinities saturate.
-            results = function(*codes, *map(host.typed, known))
+            results = function(*operands, *codes, *map(host.typed, known))
         return np.clip(results, out.min, out.max).astype(out.dtype)
 
-    table = on_host(fill, *grids)
+    table = on_host(fill, operands, *grids)
     if slopes and isinstance(out, Int) and not is_traced(table):
         scales = (float(np.squeeze(grid.scale)) for grid in grids)
         if plane := _fit_plane(table, codes, slopes(*scales), out):

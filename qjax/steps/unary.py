@@ -24,7 +24,7 @@ class Table(Ruled):
 
     Attributes:
         function: Its name, or `None` for a user's function or a raw table.
-        alpha: The slope of `"leaky_relu"` below zero.
+        alpha: The slope of `"leaky_relu"` below zero, if it is known.
 
     Example:
         >>> grid = qjax.Grid(0.5, 0, qjax.Int(8))
@@ -43,7 +43,7 @@ class Table(Ruled):
         x: Grid,
         out: Grid,
         *,
-        alpha: float = 0.01,
+        alpha: Any = 0.01,
     ) -> "Table":
         """Maps codes on `x` to codes on `out`, which must be `Table.grid(...)` if there is one.
 
@@ -55,17 +55,19 @@ class Table(Ruled):
             target.require(x.format, out.format)
         if x.format.bits > 16 or np.size(x.scale) > 1 or np.size(out.scale) > 1:
             raise target.refusal("a table of more than 16 bits or with a scale for each channel")
-        if not is_traced(x, out):
+        if not is_traced(x, out, alpha):
             activations.check(target, name, alpha, host.typed(x), host.typed(out))
-        if activations.interpolates(target, function, x.format):
+        if activations.interpolates(target, function, x.format, out.format):
             if target.elementwise == "micro":
                 raise target.refusal(f"a 16-bit table of {name or 'a function of your own'}")
             stored = (Grid(grid.scale, grid.zero_point, Int(16)) for grid in (x, out))
             table = ops.make_lut(function, *stored, rule=target.table)
             return cls(_Interpolate(table, cast(Int, out.format)), name)
-        codes = functools.partial(activations.codes, target, function, alpha)
+        codes = functools.partial(activations.codes, target, function)
         slopes = (lambda x, y: (x / y,)) if name == "identity" or name in CLIPS else None
-        return cls(tabulate(codes, (x, out), slopes), name, alpha if name == "leaky_relu" else 0.0)
+        rule = tabulate(codes, (x, out), slopes, operands=[alpha])
+        is_known = name == "leaky_relu" and not is_traced(alpha)
+        return cls(rule, name, float(alpha) if is_known else 0.0)
 
     @staticmethod
     def grid(target: str | Target, function: Any, x: Grid) -> Grid | None:

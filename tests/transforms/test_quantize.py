@@ -88,6 +88,16 @@ def test_evaluation_the_frozen_network_and_the_runtime_agree(kind, target, tmp_p
     assert_runtime_agrees(network, x, tmp_path)
 
 
+@pytest.mark.parametrize("products", [129, 256, 700])
+def test_16_bit_layers_take_long_sums(products, tmp_path):
+    model, x = nnx.Linear(products, 3, rngs=nnx.Rngs(0)), data(16, products)
+    qmodel = qjax.quantize_model(model, x, **INT8 | {"activations": qjax.Int(16)})
+    if products == 256:
+        qjax.calibrate(qmodel, [x])
+        assert_close(evaluated(qmodel, x), model(x), 0.02)
+        assert_runtime_agrees(qjax.freeze(qmodel, x), x, tmp_path)
+
+
 def test_the_original_is_untouched_and_shares_no_memory():
     model = unsettled(MLP(nnx.Rngs(0)))
     graph, before = nnx.graphdef(model), jax.tree.map(jnp.copy, nnx.state(model))

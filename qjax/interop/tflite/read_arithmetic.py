@@ -1,5 +1,6 @@
 """The steps for operators that compute. Their arithmetic is in `qjax.steps`."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,8 @@ from qjax.interop.tflite.reading import Reading, Shape, axis_of, require_alike
 from qjax.network import Tensor
 from qjax.steps import host
 from qjax.window import Window
+
+_BIAS_TYPES = {schema.TensorType.INT32: "int32", schema.TensorType.INT64: "int64"}
 
 
 def conv(graph: Reading, op: Operator) -> None:
@@ -199,6 +202,11 @@ def _linear(
     graph: Reading, op: Operator, tensors: Any, codes: np.ndarray, options: Any, **geometry: Any
 ) -> steps.Linear:
     x, kernel, bias = tensors
+    if kernel.zero_point.any():
+        _refuse_for_xnnpack(graph, x, "a kernel with a zero point")
+    if kernel.zero_point.any() and (op.kind != "FULLY_CONNECTED" or kernel.scale.size > 1):
+        # Only a dense layer with one scale reads its kernel's zero point.
+        kernel = dataclasses.replace(kernel, zero_point=np.zeros_like(kernel.zero_point))
     x_grid, kernel_grid = x.grid, kernel.channel_grid(3 if op.kind == "DEPTHWISE_CONV_2D" else 0)
     types = ("int32", "int64") if x.type == "int16" else ("int32",)
     if bias and (bias.type not in types or bias.constant().size != codes.shape[-1]):
@@ -212,11 +220,31 @@ def _linear(
         x_grid,
         np.ascontiguousarray(codes),
         kernel_grid,
-        bias and bias.constant().ravel(),
+        _bias(graph, op, tensors, options, codes.shape[-1]),
         op.output.grid,
         activation=_activation(options),
         **geometry,
     )
+
+
+def _bias(
+    graph: Reading, op: Operator, tensors: Any, options: Any, features: int
+) -> np.ndarray | None:
+    """The bias, in the type that selects the kernel that the runtime runs."""
+    (x, kernel, bias), is_micro = tensors, graph.target == "tflite-micro"
+    values = bias and bias.constant().ravel()
+    if x.type != "int16":
+        return values
+    stated = _BIAS_TYPES.get(getattr(options, "quantizedBiasType", 0))
+    if bias and stated not in (None, bias.type) and not is_micro:
+        raise InvalidModelError(f"its quantized_bias_type is {stated}, and its bias is {bias.type}")
+    # LiteRT's optimized dense kernel leaves these cases to the one for 64-bit sums.
+    is_left = stated == "int64" or (kernel.scale.size == 1 and kernel.zero_point.any())
+    if op.kind == "FULLY_CONNECTED" and graph.target == "litert" and is_left:
+        return np.zeros(features, np.int64) if values is None else values.astype(np.int64)
+    if not bias and stated == "int32" and not (is_micro and op.kind == "TRANSPOSE_CONV"):
+        return np.zeros(features, np.int32)
+    return values
 
 
 def _refuse_for_xnnpack(graph: Reading, x: FileTensor, what: str) -> None:

@@ -1,4 +1,7 @@
-"""The operators for a function of each code."""
+"""Writes lookup-table activations as TFLite operators."""
+
+import dataclasses
+import functools
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -15,13 +18,22 @@ _KINDS |= {"gelu_tanh": "GELU", "identity": "QUANTIZE", "silu": "LOGISTIC"}
 def table(file: Writing, step: steps.Table, x: FileTensor) -> FileTensor:
     """The runtime's own operators if it has them, and else the table itself."""
     kind, is_micro = _KINDS.get(step.function or ""), file.target.name == "tflite-micro"
+    if kind == "QUANTIZE":
+        return _operators(file, step, kind, x)
+    is_mixed = x.type != file.out.dtype
+    # These only rescale their input, or its gate, so their 16-bit kernels give the same codes.
+    may_mix = step.function in ("relu", "relu6", "leaky_relu", *["silu"] * (x.type == "int16"))
     if (
         kind is None
         or (is_micro and kind in NOT_IN_MICRO)
         or VERSIONS[kind][x.type == "int16"] is None
-        or (x.type != file.out.dtype and kind != "QUANTIZE")
+        or (is_mixed and not may_mix)
     ):
         return _gather(file, step, x)
+    return file.at_one_width(functools.partial(_operators, file, step, kind), x)
+
+
+def _operators(file: Writing, step: steps.Table, kind: str, x: FileTensor) -> FileTensor:
     if step.function == "silu":
         like = described(Tensor.on("", x.shape, steps.Softmax.grid(x.grid.format)))
         inputs = [x, file.emit(kind, [x], like=like)]
@@ -35,13 +47,21 @@ def table(file: Writing, step: steps.Table, x: FileTensor) -> FileTensor:
 
 def _gather(file: Writing, step: steps.Table, x: FileTensor) -> FileTensor:
     format, whole, out = file.sources[0].grid.format, x.grid.format, described(file.out)
-    if out.type != "int8" and file.target.name == "tflite-micro":
-        raise NotImplementedError(
-            "tflite-micro has no such operator, and no tables of 16-bit codes"
-        )
     entries = np.pad(step.entries(format), (format.min - whole.min, whole.max - format.max), "edge")
     types = (getattr(schema.TensorType, name.upper()) for name in (x.type, "int32"))
     like = FileTensor("", x.shape, "int32")
     index = file.emit("CAST", [x], schema.CastOptionsT(*types), like=like)
     index = file.emit("ADD", [index, file.constant([-whole.min])], schema.AddOptionsT(), like=like)
-    return file.emit("GATHER", [file.constant(entries, out), index], schema.GatherOptionsT())
+
+    def look_up(entries: np.ndarray, like: FileTensor) -> FileTensor:
+        inputs = [file.constant(entries, like), index]
+        return file.emit("GATHER", inputs, schema.GatherOptionsT(), like=like)
+
+    if out.type != "int16" or file.target.name != "tflite-micro":
+        return look_up(entries, out)
+    # tflite-micro gathers only int8, so each byte of the result has a table of its own.
+    high = dataclasses.replace(out, type="int8", scale=out.scale * 256)
+    low = dataclasses.replace(out, type="int8", zero_point=np.array([-128]))
+    parts = [look_up(entries >> 8, high), look_up((entries & 255) - 128, low)]
+    widened = [file.widened(part, out.scale) for part in parts]
+    return file.emit("ADD", widened, schema.AddOptionsT(potScaleInt16=False))

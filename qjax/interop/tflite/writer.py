@@ -1,5 +1,6 @@
 """A `Network` to a .tflite file."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -47,7 +48,11 @@ def write(net: Network) -> bytes:
             if type(step) not in WRITERS:
                 raise NotImplementedError("the format has no operator that gives the same result")
             file.out, operands = _storable(node.output), [values[each] for each in node.inputs]
-            values[name] = WRITERS[type(step)](file, step, *operands)
+            operators = functools.partial(WRITERS[type(step)], file, step)
+            has_one_type = isinstance(step, steps.Linear | steps.Add | steps.Mul | steps.Mean)
+            values[name] = (
+                file.at_one_width(operators, *operands) if has_one_type else operators(*operands)
+            )
             if values[name].name.startswith(f"{name}/"):
                 values[name].name = name
     refusals.check("save this network as .tflite")

@@ -1,13 +1,14 @@
 """The operators that grow as a network's nodes are written."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from qjax import steps, targets
+from qjax.formats import Int
 from qjax.interop.tflite.model import FUSED, FileTensor, Operator
 from qjax.network import Tensor
 from qjax.steps import host
@@ -95,6 +96,31 @@ class Writing:
             raise NotImplementedError("the runtimes take tensors of at most 5 axes")
         self.makers[result] = Operator(kind, inputs, [result], options, max(first, version))
         return result
+
+    def at_one_width(self, write: Callable[..., FileTensor], *operands: FileTensor) -> FileTensor:
+        """`write(*operands)`, for an operator whose tensors must all have one type.
+
+        If some have 16 bits, the 8-bit ones are converted to and from int16 at their own scale,
+        which rounds nothing.
+        """
+        out = self.out
+        if {each.type for each in operands} | {out.dtype.name} != {"int8", "int16"}:
+            return write(*operands)
+        widened = [self.widened(each) for each in operands]
+        if out.dtype == np.int16:
+            return write(*widened)
+        self.out = dataclasses.replace(out, format=Int(16), zero_point=0)
+        result, self.out = write(*widened), out
+        return self.limited(self.emit("QUANTIZE", [result], schema.QuantizeOptionsT()))
+
+    def widened(self, x: FileTensor, scale: np.ndarray | None = None) -> FileTensor:
+        """The same values in int16, at their own scale unless a finer one is given."""
+        if x.type == "int16":
+            return x
+        like = FileTensor(
+            "", x.shape, "int16", x.scale if scale is None else scale, np.zeros(1, int)
+        )
+        return self.emit("QUANTIZE", [x], schema.QuantizeOptionsT(), like=like)
 
     def constant(self, value: Any, like: FileTensor | None = None) -> FileTensor:
         """A constant of codes that mean what `like`'s do, or else of plain int32."""

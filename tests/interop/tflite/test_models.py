@@ -34,7 +34,7 @@ CASES = [
     if target == usual or (INPUTS and "person_detect" not in name)
 ]
 ONE_OP = {"add": 17, "conv": 22, "leaky_relu": 23, "quantize": 2, "sub": 5, "transpose_conv": 5}
-# All three runtimes miss these by so many codes, and qjax follows the runtimes.
+# These come from an older tflite-micro. Today's runtimes, and qjax, miss them by so many codes.
 STALE_GOLDEN_FILES = {
     f"leaky_relu/leaky_relu{i}": n for i, n in {3: 3, 11: 1, 18: 1, 19: 1}.items()
 }

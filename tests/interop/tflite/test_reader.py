@@ -6,7 +6,7 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 from qjax import steps
-from qjax.interop import UnsupportedModelError
+from qjax.interop import InvalidModelError, UnsupportedModelError
 from qjax.interop.tflite import write
 from tests.interop.tflite.files import File
 from tests.interop.tflite.runtimes import Runtime, assert_same, edited, in_turn, random_codes
@@ -295,6 +295,86 @@ def test_a_constant_output_gets_a_batch_axis(shape, load):
     _, values = net(np.zeros((1, 8), np.float32))
     np.testing.assert_array_equal(values, np.float32(constant.data[None]) / 2, strict=True)
     assert net.tensors[net.outputs[1]].shape == (1, *shape)
+
+
+def one_layer(f, kind, per_channel=True, change=lambda kernel, bias: bias, **options):
+    """A file of one layer with weights. `change` may edit them, and returns the bias to use."""
+    x, shape = f.input((1, 20, 20, 8)), (1, 20, 20, 8)
+    axis, taps, table = {
+        "CONV_2D": (0, (8, 2, 2, 8), "Conv2D"),
+        "DEPTHWISE_CONV_2D": (3, (1, 2, 2, 8), "DepthwiseConv2D"),
+        "TRANSPOSE_CONV": (0, (8, 2, 2, 8), "TransposeConv"),
+        "FULLY_CONNECTED": (0, (8, 8), "FullyConnected"),
+    }[kind]
+    kernel, bias = f.weights(taps, axis, per_channel)
+    bias = change(kernel, bias)
+    options |= {"keepNumDims": True} if len(taps) == 2 else sliding(SAME, 1, 1)
+    options |= {"depthMultiplier": 1} if axis else {}
+    inputs = [shape, kernel, x, bias] if kind == "TRANSPOSE_CONV" else [x, kernel, bias]
+    return f.contents(f.op(kind, inputs, f.tensor(shape, 0.04, 1), table, **options))
+
+
+def assert_loads_exactly(contents, target, load, rng):
+    net = load(contents, target)
+    codes = random_codes(rng, *net.integer_inputs, 8)
+    assert_same(net.run_integer(codes), Runtime(contents, target).batch(codes))
+
+
+# LiteRT refuses the cases that are left out.
+@pytest.mark.parametrize(
+    ("kind", "type", "per_channel", "target"),
+    [
+        ("CONV_2D", "int8", True, "tflite-micro"),
+        ("CONV_2D", "int16", False, "tflite-micro"),
+        ("DEPTHWISE_CONV_2D", "int16", True, "litert"),
+        ("DEPTHWISE_CONV_2D", "int8", False, "litert-reference"),
+        ("TRANSPOSE_CONV", "int16", True, "litert"),
+        ("TRANSPOSE_CONV", "int8", False, "tflite-micro"),
+        ("FULLY_CONNECTED", "int8", True, "litert-reference"),
+        ("FULLY_CONNECTED", "int16", True, "litert"),
+        ("FULLY_CONNECTED", "int8", False, "tflite-micro"),
+        ("FULLY_CONNECTED", "int8", False, "litert-reference"),
+        *in_turn([("FULLY_CONNECTED", "int16", False)] * 3),
+    ],
+)
+def test_a_kernels_zero_point_counts_only_where_the_runtime_reads_it(
+    kind, type, per_channel, target, load, rng
+):
+    def change(kernel, bias):
+        kernel.zero_point = 5 + np.arange(kernel.scale.size)
+        return None if (kind, type) == ("FULLY_CONNECTED", "int16") else bias
+
+    assert_loads_exactly(one_layer(File(type), kind, per_channel, change), target, load, rng)
+
+
+def test_xnnpack_declines_a_kernel_with_a_zero_point(load):
+    def change(kernel, bias):
+        kernel.zero_point += 1
+        return bias
+
+    with pytest.raises(UnsupportedModelError, match="a kernel with a zero point"):
+        load(one_layer(File(), "DEPTHWISE_CONV_2D", change=change), "litert")
+
+
+@pytest.mark.parametrize("stated", [schema.TensorType.INT32, schema.TensorType.INT64])
+@pytest.mark.parametrize(
+    ("kind", "target"),
+    [
+        *in_turn([("FULLY_CONNECTED",)] * 3),
+        ("CONV_2D", "tflite-micro"),
+        ("TRANSPOSE_CONV", "tflite-micro"),
+    ],
+)
+def test_without_a_bias_its_stated_type_selects_the_kernel(kind, stated, target, load, rng):
+    contents = one_layer(File("int16"), kind, change=lambda *_: None, quantizedBiasType=stated)
+    assert_loads_exactly(contents, target, load, rng)
+
+
+def test_only_tflite_micro_takes_a_bias_of_another_type_than_stated(load, rng):
+    contents = one_layer(File("int16"), "CONV_2D", quantizedBiasType=schema.TensorType.INT32)
+    assert_loads_exactly(contents, "tflite-micro", load, rng)
+    with pytest.raises(InvalidModelError, match="quantized_bias_type is int32"):
+        load(contents, "litert")
 
 
 def test_constants_may_lie_after_the_flatbuffer(load, rng):

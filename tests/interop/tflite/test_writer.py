@@ -95,8 +95,10 @@ def tables(target, bits):
     n = Net(target, (256,), bits)
     for function in ("relu", "relu6", "leaky_relu", "sigmoid", "tanh", "silu"):
         n.table(function, n.x)
+    for function in ("hard_swish", "elu", "relu_n1_to_1"):
+        n.table(function, n.x)
     if bits <= 8 or target != "tflite-micro":
-        for function in ("hard_swish", "elu", "gelu", "gelu_tanh", "exp", "relu_n1_to_1", math.sin):
+        for function in ("gelu", "gelu_tanh", "exp", math.sin):
             n.table(function, n.x)
     return n.network()
 
@@ -113,6 +115,30 @@ def test_the_runtime_and_the_loaded_file_give_the_networks_codes(build, bits, ta
         x = np.float32(rng.normal(0, 4, codes.shape))
         for ours, again in zip(net(x), load(contents, target)(x), strict=True):
             np.testing.assert_array_equal(again, ours)
+
+
+@pytest.mark.parametrize(("bits", "other"), [(8, 16), (16, 8), (12, 5)])
+def test_any_step_may_change_the_width(bits, other, target, load, rng):
+    n = Net(target, (4, 4, 4), bits)
+    same = n.linear(n.x, (4, 4))
+    n.format = Int(other)
+    y, out = n.linear(n.x, (2, 2, 4, 4), activation=(-0.5, 2)), n.grid(7, 3)
+    n.linear(n.x, (2, 2, 1, 4), feature_group_count=4, activation=(0, 6))
+    n.linear(n.x, (2, 2, 4, 2), transposed=True, strides=2)
+    n.linear(n.x, (4, 3), has_bias=False)
+    for a, b in [(n.x, same), (n.x, y), (y, n.x)]:
+        n.add(steps.Add.build(target, a.grid, b.grid, out, subtract=a is y), [a, b], out)
+        n.add(steps.Mul.build(target, a.grid, b.grid, out, activation=(0, 6)), [a, b], out)
+    n.add(steps.Mean.build(target, n.x.grid, out, n.x.shape, [1, 2]), [n.x], out)
+    n.add(steps.Requantize.build(target, n.x.grid, out), [n.x], out)
+    for function in ("relu", "relu6", "leaky_relu", "silu", "hard_swish", "elu", "exp", math.sin):
+        n.table(function, n.x)
+    net = n.network()
+    contents, codes = write(net), random_codes(rng, *net.integer_inputs, 200)
+    expected = Runtime(contents, target).batch(codes)
+    assert_same(net.run_integer(codes), expected)
+    if target == "tflite-micro" and bits == 8:
+        assert_same(load(contents, target).run_integer(codes), expected)
 
 
 def test_litert_can_resize_the_batch(rng):
