@@ -16,7 +16,7 @@ from qjax.kernels.lanes import (
 )
 from qjax.kernels.memo import derived
 from qjax.kernels.primitive import portable
-from qjax.kernels.sequence import in_sequence
+from qjax.kernels.sequence import by_example
 from qjax.kernels.sources import Constant, Conv, Pool
 from qjax.kernels.transposed import conv_by_phases
 
@@ -25,6 +25,7 @@ __all__ = [
     "Conv",
     "Epilogue",
     "Pool",
+    "by_example",
     "channel_sums",
     "conv_by_phases",
     "count_reached",
@@ -33,7 +34,6 @@ __all__ = [
     "elementwise",
     "float_conv",
     "fuse",
-    "in_sequence",
     "multiply",
     "multiply_q31",
     "pack",

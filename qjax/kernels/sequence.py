@@ -5,52 +5,77 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from qjax.arrays import is_traced
+
+Function = Callable[..., Sequence[jax.Array]]
 
 sequence_p = Primitive("qjax_sequence")
 sequence_p.multiple_results = True
 
 
-def in_sequence(function: Callable[..., Sequence[jax.Array]], *arrays: Any) -> Sequence[jax.Array]:
-    """`function(*arrays)`. On a CPU, a slice of the batch may go through many kernels in one call.
+def by_example(function: Function) -> Function:
+    """Wraps a function whose arguments and results all have a batch of independent examples.
 
-    The kernels run one by one on several devices, under `vmap` or differentiation, and if
-    `function` captures traced arrays.
+    On a CPU it is traced once, for one example, and a slice of any batch goes through many kernels
+    in one call. The kernels run one by one on several devices, under `vmap` or differentiation,
+    and if `function` captures traced arrays.
     """
-    if jax.default_backend() != "cpu":
-        return function(*arrays)
-    jaxpr = jax.make_jaxpr(lambda *values: list(function(*values)))(*arrays)
-    if is_traced(jaxpr.consts):
-        return jaxpr_as_fun(jaxpr)(*arrays)
-    return sequence_p.bind(*arrays, jaxpr=jaxpr)
+    traced = jax.jit(lambda *arrays: list(function(*arrays)))
+
+    def call(*arrays: jax.Array) -> Sequence[jax.Array]:
+        (batch, *others) = {each.shape[0] for each in arrays} or {0}
+        is_plain = isinstance(batch, int) and batch > 0 and not others
+        has_mesh = any(not jax.typeof(each).sharding.mesh.empty for each in arrays)
+        if not is_plain or has_mesh or jax.default_backend() != "cpu":
+            return function(*arrays)
+        examples = (jax.ShapeDtypeStruct((1, *each.shape[1:]), each.dtype) for each in arrays)
+        example = traced.trace(*examples).jaxpr
+        if is_traced(example.consts) or len(example.in_avals) != len(arrays):
+            return function(*arrays)
+        if example.effects or not _grouping().follows_inputs(example):
+            return function(*arrays)
+        return sequence_p.bind(*arrays, function=function, example=example)
+
+    return call
 
 
-def _evaluate(*operands: Any, jaxpr: Any) -> list[Any]:
-    return jaxpr_as_fun(jaxpr)(*operands)
+def _grouping() -> Any:
+    """Imported late, to keep `import qjax` quick."""
+    return importlib.import_module("qjax.kernels.cpu.grouping")
 
 
-def _batch(operands: Sequence[Any], axes: Sequence[Any], *, jaxpr: Any) -> tuple[Any, Any]:
-    results = jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes))(*operands)
+def _evaluate(*operands: jax.Array, function: Function, example: ClosedJaxpr) -> list[jax.Array]:
+    return list(function(*operands))
+
+
+def _result_types(*operands: Any, function: Function, example: ClosedJaxpr) -> list[Any]:
+    batch = operands[0].shape[0]
+    return [y.update(shape=(batch * y.shape[0], *y.shape[1:])) for y in example.out_avals]
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    results = jax.vmap(lambda *arrays: _evaluate(*arrays, **params), tuple(axes))(*operands)
     return results, [0] * len(results)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any) -> tuple[Any, Any]:
-    return jax.jvp(jaxpr_as_fun(jaxpr), list(primals), list(map(ad.instantiate_zeros, tangents)))
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    tangents = list(map(ad.instantiate_zeros, tangents))
+    return jax.jvp(lambda *arrays: _evaluate(*arrays, **params), list(primals), tangents)
 
 
-def _lower_for_cpu(ctx: Any, *operands: Any, jaxpr: Any) -> Any:
+def _lower_for_cpu(ctx: Any, *operands: Any, function: Function, example: ClosedJaxpr) -> Any:
     axes = ctx.module_context.axis_context
     is_alone = not isinstance(axes, mlir.SPMDAxisContext) and axes.num_devices == 1
-    is_native = is_alone and not ctx.module_context.lowering_parameters.for_export
-    run = importlib.import_module("qjax.kernels.cpu.grouping").run if is_native else _evaluate
-    return mlir.lower_fun(run)(ctx, *operands, jaxpr=jaxpr)
+    if is_alone and not ctx.module_context.lowering_parameters.for_export:
+        return mlir.lower_fun(_grouping().run)(ctx, *operands, example=example)
+    return mlir.lower_fun(_evaluate)(ctx, *operands, function=function, example=example)
 
 
 sequence_p.def_impl(_evaluate)
-sequence_p.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals)
+sequence_p.def_abstract_eval(_result_types)
 batching.primitive_batchers[sequence_p] = _batch
 ad.primitive_jvps[sequence_p] = _jvp
 mlir.register_lowering(sequence_p, mlir.lower_fun(_evaluate))

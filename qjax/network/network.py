@@ -135,13 +135,14 @@ def _compile(
     names: Sequence[str],
     collect: Callable[..., Any],
 ) -> Callable[..., Any]:
+    @kernels.by_example
     def run(*arrays: jax.Array) -> Sequence[jax.Array]:
         feeds = {tensor.name: array for tensor, array in zip(inputs, arrays, strict=True)}
         return execute(nodes, feeds, names)
 
     @jax.jit
     def network(*values: jax.Array) -> Any:
-        return collect(kernels.in_sequence(run, *_checked(inputs, values)))
+        return collect(run(*_checked(inputs, values)))
 
     # Where the dtype proves the values valid, checks run only when a new shape is traced.
     proofs = [each.dtype if each.fills_dtype else object for each in inputs]

@@ -5,6 +5,7 @@ meet only at the end and activations stay in their caches. Otherwise they share 
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -14,143 +15,198 @@ import jax
 import numpy as np
 
 from qjax import jaxprs
-from qjax.arrays import is_traced
+from qjax.arrays import Array, is_traced
 from qjax.kernels import cpu
-from qjax.kernels.cpu import runtime
+from qjax.kernels.cpu import isa, runtime
 from qjax.kernels.cpu.call import CACHE_BYTES, Call, Schedule, crowding
-from qjax.kernels.cpu.ir import ADDRESS, Pointer, Value
+from qjax.kernels.cpu.ir import ADDRESS, INDEX, Pointer
 from qjax.kernels.sources import Conv
 
 # What a kernel costs when threads share it, and when one thread just calls it.
 _SHARED_CYCLES, _STAGE_CYCLES = 3000, 200
+# A slice has a power of this many examples, so that few versions of the code serve all batches.
+_GROWTH = 4
+# A kernel that is cut up for this many threads runs about as well on one.
+_FEW_CORES = 4
 
 
 @dataclasses.dataclass(eq=False)
 class Tensor:
-    """A value of a jaxpr. `array` is `None` until it has been computed."""
+    """A value in the jaxpr of one example.
+
+    Attributes:
+        is_batched: Whether each example has its own.
+        constant: Its value, if the jaxpr holds that.
+    """
 
     shape: tuple[int, ...]
-    dtype: Any
-    array: Any = None
+    dtype: np.dtype
+    is_batched: bool = False
+    constant: Array | None = None
 
     @classmethod
-    def of(cls, array: Any) -> "Tensor":
-        return cls(array.shape, array.dtype, array)
+    def of(cls, array: Array) -> "Tensor":
+        return cls(array.shape, array.dtype, constant=array)
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     @property
-    def example_bytes(self) -> int:
-        return math.prod(self.shape[1:]) * self.dtype.itemsize
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
 
-@dataclasses.dataclass
+Arrays = dict[Tensor, Array]
+
+
+@dataclasses.dataclass(eq=False)
 class Link:
-    """An equation. In a chain it is a kernel or a reshape, and `sliced` inputs have the batch."""
+    """An equation. In a chain it is a kernel or a reshape."""
 
     equation: Any
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
-    sliced: Sequence[int] = ()
 
     @property
     def kernel(self) -> Any:
         return self.equation.params.get("kernel")
 
-    @property
-    def batch(self) -> int:
-        return self.outputs[0].shape[0]
-
-    @property
-    def whole(self) -> list[Tensor]:
-        return [each for n, each in enumerate(self.inputs) if n not in self.sliced]
-
-    def bind(self) -> None:
-        """Computes the outputs on their own."""
-        arrays = jaxprs.bind(self.equation, [each.array for each in self.inputs])
-        for tensor, array in zip(self.outputs, arrays, strict=True):
-            tensor.array = array
+    def run(self, arrays: Arrays, batch: int) -> None:
+        """Adds its outputs to `arrays`, outside any chain."""
+        axes = [0 if each.is_batched else None for each in self.inputs]
+        bind = functools.partial(jaxprs.bind, self.equation)
+        inputs = [arrays.get(each, each.constant) for each in self.inputs]
+        results = jax.vmap(bind, (axes,))(inputs) if 0 in axes else bind(inputs)
+        arrays.update(zip(self.outputs, results, strict=True))
 
 
 class _Stage(Call):
     """A kernel for `size` examples and `cores` threads, which the chain's task calls."""
 
-    def __init__(self, chain: Call, link: Link, size: int, cores: int) -> None:
-        super().__init__(chain.isa)
-        self.cores, self.caller = cores, chain.code
-        operands, tensors = [each.array for each in link.inputs], {}
-        for n in link.sliced:
-            tensor = link.inputs[n]
-            operands[n] = jax.ShapeDtypeStruct((size, *tensor.shape[1:]), tensor.dtype)
-            tensors[id(operands[n])] = tensor
+    def __init__(self, link: Link, arrays: Arrays, size: int, cores: int) -> None:
+        super().__init__(isa.supported()[0])
+        self.cores = cores
+        operands = [
+            jax.ShapeDtypeStruct((size * each.shape[0], *each.shape[1:]), each.dtype)
+            if each.is_batched
+            else arrays.get(each, each.constant)
+            for each in link.inputs
+        ]
+        tensors = {id(x): t for x, t in zip(operands, link.inputs, strict=True) if t.is_batched}
         self.is_generated = cpu.generate(self, link.kernel, operands) is not None
         self.operands = [*(tensors.get(id(each), each) for each in self.inputs), *link.outputs]
 
     def run(self, tasks: int, workers: int) -> list[Any]:
         self.tasks, self.workers = tasks, self.finish(tasks, workers)
-        self.function = self.caller.link(self.code.module)
         return self.outputs
 
 
-def run(call: Call, links: Sequence[Link], kept: Sequence[Tensor]) -> bool:
-    """Computes the `kept` tensors, and returns whether it could."""
-    batch, kernels = links[0].batch, [link for link in links if link.kernel]
-    size, workers, cores = _choose_slices(call, kernels, batch)
-    stages = [_Stage(call, link, size, cores) for link in kernels]
-    if not all(stage.is_generated for stage in stages):
-        return False
+@dataclasses.dataclass
+class Chain:
+    """Consecutive links, of whose outputs only the `kept` are needed afterwards."""
 
-    # A reshape's result lies where its input does.
-    owners: dict[int, Tensor] = {}
+    links: Sequence[Link]
+    kept: Sequence[Tensor]
+    _stages: dict[tuple[Link, int, int], _Stage] = dataclasses.field(default_factory=dict)
 
-    def owner(operand: Any) -> Any:
-        return owners.get(id(operand), operand)
+    def run(self, arrays: Arrays, batch: int) -> None:
+        """Adds the kept tensors to `arrays`."""
+        call, kernels = Call(isa.supported()[0]), [link for link in self.links if link.kernel]
+        size, workers, sharers = _choose_slices(call, kernels, batch)
+        cores = call.cores if size == 1 and call.cores <= _FEW_CORES else sharers
+        stages = [self._stage(link, arrays, size, cores) for link in kernels]
+        if not all(stage.is_generated for stage in stages):
+            for link in self.links:
+                link.run(arrays, batch)
+            return
 
-    for link in (each for each in links if not each.kernel):
-        owners[id(link.outputs[0])] = owner(link.inputs[0])
-    stored = list(dict.fromkeys(map(owner, kept)))
-    operands = [list(map(owner, stage.operands)) for stage in stages]
-    # The last slice steps back to be full.
-    places = _place(call, operands, stored, (call.task * size).minimum(batch - size), size)
+        # A reshape's result lies where its input does.
+        owners: dict[int, Tensor] = {}
 
-    scratch = call.scratch(np.uint8, max(each.scratch_bytes * each.workers for each in stages))
-    addresses = call.code.stack(ADDRESS, max(map(len, operands)))
-    for stage, own in zip(stages, operands, strict=True):
-        for n, each in enumerate(own):
-            (addresses + n).store(places[id(each)])
-        tasks, most, share = map(
-            call.code.constant, (stage.tasks, stage.workers, stage.scratch_bytes)
+        def owner(operand: Any) -> Any:
+            return owners.get(id(operand), operand)
+
+        for link in (each for each in self.links if not each.kernel):
+            owners[id(link.outputs[0])] = owner(link.inputs[0])
+        stored = list(dict.fromkeys(map(owner, self.kept)))
+        operands = [list(map(owner, stage.operands)) for stage in stages]
+        _call_stages(call, stages, _place(call, operands, arrays, stored, size, batch), sharers)
+        results = dict(zip(stored, call.run(math.ceil(batch / size), workers), strict=True))
+        for tensor in self.kept:
+            arrays[tensor] = results[owner(tensor)].reshape(batch, *tensor.shape)
+
+    def _stage(self, link: Link, arrays: Arrays, size: int, cores: int) -> _Stage:
+        stage = self._stages.get((link, size, cores)) or _Stage(link, arrays, size, cores)
+        if not is_traced(stage.inputs):
+            self._stages[link, size, cores] = stage
+        return stage
+
+
+Place = tuple[Pointer, int]  # The start of a buffer, and an offset in it.
+
+
+def _call_stages(
+    call: Call, stages: Sequence[_Stage], places: Sequence[Sequence[Place]], sharers: int
+) -> None:
+    """Writes the task. It walks tables, so a long chain compiles as quickly as a short one."""
+    code, flat = call.code, list(itertools.chain(*places))
+    buffers = {start: n for n, start in enumerate(dict.fromkeys(start for start, _ in flat))}
+    starts, addresses = code.stack(ADDRESS, len(buffers)), code.stack(ADDRESS, len(flat))
+    for start, n in buffers.items():
+        (starts + n).store(start)
+    which = code.table([buffers[start] for start, _ in flat])
+    offsets = code.table([offset for _, offset in flat], INDEX)
+    for index in code.times(len(flat)):
+        (addresses + index).store(starts[which[index]] + offsets[index])
+
+    functions = code.stack(ADDRESS, len(stages))
+    for n, stage in enumerate(stages):
+        (functions + n).store(code.link(stage.code.module))
+    firsts = itertools.accumulate(map(len, places), initial=0)
+    rows = [
+        (first, stage.tasks, min(stage.workers, sharers), stage.scratch_bytes)
+        for first, stage in zip(firsts, stages, strict=False)
+    ]
+    table, scratch = (
+        code.table(rows, INDEX),
+        call.scratch(np.uint8, max(n * s for *_, n, s in rows)),
+    )
+    for index in code.times(len(stages)):
+        first, tasks, most, share = (table[index * 4 + field] for field in range(4))
+        runtime.share_tasks(
+            call.buffers, functions[index], addresses + first, tasks, most, scratch, share
         )
-        runtime.share_tasks(call.buffers, stage.function, addresses, tasks, most, scratch, share)
-    arrays = dict(zip(stored, call.run(math.ceil(batch / size), workers), strict=True))
-    for tensor in kept:
-        tensor.array = arrays[owner(tensor)].reshape(tensor.shape)
-    return True
 
 
 def _place(
-    call: Call, stages: Sequence[Sequence[Any]], stored: Sequence[Tensor], first: Value, size: int
-) -> dict[int, Pointer]:
-    """Declares the buffers, and returns by `id` where each operand is for the slice at `first`."""
+    call: Call,
+    stages: Sequence[Sequence[Any]],
+    arrays: Arrays,
+    stored: Sequence[Tensor],
+    size: int,
+    batch: int,
+) -> list[list[Place]]:
+    """Declares the buffers, and returns where each stage's operands are for the task's slice."""
+    first = (call.task * size).minimum(batch - size)  # The last slice steps back to be full.
     operands = {id(each): each for own in stages for each in own}
-    arrays = [each for each in operands.values() if not isinstance(each, Tensor)]
-    places = _join_constants(call, [each for each in arrays if not is_traced(each)])
+    others = [each for each in operands.values() if not isinstance(each, Tensor)]
+    places = _join_constants(call, [each for each in others if not is_traced(each)])
     for key, each in operands.items():
         if is_traced(each):
-            places[key] = call.input(each)
-        elif isinstance(each, Tensor) and each.array is not None:
-            places[key] = call.input(each.array).to(np.uint8) + first * each.example_bytes
+            places[key] = call.input(each), 0
+        elif isinstance(each, Tensor) and each in arrays:
+            places[key] = call.input(arrays[each]).to(np.uint8) + first * each.nbytes, 0
     for each in stored:
-        result = call.output(each.shape, each.dtype)
-        places[id(each)] = result.to(np.uint8) + first * each.example_bytes
+        result = call.output((batch, *each.shape), each.dtype)
+        places[id(each)] = result.to(np.uint8) + first * each.nbytes, 0
     offsets, total = _lay_out([[t for t in own if id(t) not in places] for own in stages], size)
     arena = call.scratch(np.uint8, total)
-    return places | {id(tensor): arena + offset for tensor, offset in offsets.items()}
+    places |= {id(tensor): (arena, offset) for tensor, offset in offsets.items()}
+    return [[places[id(each)] for each in own] for own in stages]
 
 
-def _join_constants(call: Call, arrays: Sequence[Any]) -> dict[int, Pointer]:
+def _join_constants(call: Call, arrays: Sequence[Any]) -> dict[int, Place]:
     """Declares them as one buffer, since XLA spends a quarter of a microsecond a call on each."""
     if not arrays:
         return {}
@@ -158,7 +214,7 @@ def _join_constants(call: Call, arrays: Sequence[Any]) -> dict[int, Pointer]:
     parts = [each + bytes(-len(each) % 64) for each in parts]
     start = call.input(np.frombuffer(b"".join(parts), np.uint8))
     offsets = itertools.accumulate(map(len, parts), initial=0)
-    return {id(each): start + offset for each, offset in zip(arrays, offsets, strict=False)}
+    return {id(each): (start, offset) for each, offset in zip(arrays, offsets, strict=False)}
 
 
 def _choose_slices(call: Call, links: Sequence[Link], batch: int) -> tuple[int, int, int]:
@@ -167,10 +223,10 @@ def _choose_slices(call: Call, links: Sequence[Link], batch: int) -> tuple[int, 
     weights = {n: k.inputs[1] for n, k in enumerate(links) if isinstance(k.kernel.source, Conv)}
     products = sum(each.size * math.prod(shapes[n][:-1]) for n, each in weights.items())
     elements = sum(map(math.prod, shapes))
-    work = (products / 3 + 6 * elements) / call.isa.lanes / batch
+    work = (products / 3 + 6 * elements) / call.isa.lanes
     weight_bytes = 2 * sum(each.size for each in weights.values())
     streaming = weight_bytes / (48 if weight_bytes > CACHE_BYTES else 128)
-    largest = max(each.outputs[0].example_bytes for each in links)
+    largest = max(each.outputs[0].nbytes for each in links)
 
     def cycles(size: int) -> float:
         return size * work * (1 + 0.015 * crowding(4 * size * largest))
@@ -179,11 +235,20 @@ def _choose_slices(call: Call, links: Sequence[Link], batch: int) -> tuple[int, 
         tasks = math.ceil(batch / size)
         return call.schedule(tasks, cycles(size) + streaming + len(links) * _STAGE_CYCLES)
 
-    size = min({math.ceil(batch / n) for n in range(1, min(batch, 4096) + 1)}, key=schedule)
-    # A shared kernel ends with some threads idle.
-    shared = 1.1 * (cycles(batch) + streaming) / call.cores + len(links) * _SHARED_CYCLES
-    cost, workers = schedule(size)
-    return (size, workers, 1) if cost < shared else (batch, 1, call.cores)
+    def cost(size: int, cycles: float) -> float:
+        """Another size of slice must be worth compiling."""
+        return cycles * (1 if size == 1 else 1.03 if size in powers else 1.15)
+
+    def sharing(size: int) -> float:
+        # A shared kernel ends with some threads idle.
+        each = 1.1 * (cycles(size) + streaming) / call.cores + len(links) * _SHARED_CYCLES
+        return math.ceil(batch / size) * each
+
+    powers = [n for power in range(7) if (n := _GROWTH**power) <= batch]
+    sizes = [*powers, *(n for n in (batch, math.ceil(batch / call.cores)) if n <= _GROWTH**6)]
+    choices = [(cost(n, schedule(n).cycles), n, schedule(n).workers, 1) for n in sizes]
+    choices += [(cost(n, sharing(n)), n, 1, call.cores) for n in sizes]
+    return min(choices)[1:]
 
 
 def _lay_out(stages: Sequence[Sequence[Tensor]], size: int) -> tuple[dict[Tensor, int], int]:
@@ -192,7 +257,7 @@ def _lay_out(stages: Sequence[Sequence[Tensor]], size: int) -> tuple[dict[Tensor
     spans: dict[Tensor, tuple[int, int]] = {}
     for n, tensors in enumerate(stages):
         for tensor in (each for each in tensors if each not in spans):
-            start, length = 0, math.ceil(size * tensor.example_bytes / 64) * 64
+            start, length = 0, math.ceil(size * tensor.nbytes / 64) * 64
             for low, high in sorted(span for each, span in spans.items() if last_uses[each] >= n):
                 start = high if start + length > low else start
             spans[tensor] = start, start + length

@@ -18,6 +18,9 @@ def generate(call: Call, kernel: Kernel, operands: Sequence[Any]) -> list[jax.Ar
     shapes = program.lane_shapes([operand.shape for operand in operands])
     shape = jnp.broadcast_shapes(*shapes)
     axis = max(span_axis(shape, each) for each in shapes)
+    # What a chain computes, such as a gate for each channel, cannot be padded to whole vectors.
+    if any(isinstance(x, jax.ShapeDtypeStruct) and x.shape != shape for x in operands):
+        axis = len(shape) - 1
     rows, length = math.prod(shape[:axis]), math.prod(shape[axis:])
     cycles = rows * length * cycles_per_element(program, call.isa.lanes)
 

@@ -1,47 +1,79 @@
-"""Finds the runs of kernels in a jaxpr that can form a chain, and evaluates the rest as usual."""
+"""Runs the jaxpr of one example on a batch: runs of kernels as chains, and the rest by `vmap`."""
 
+import dataclasses
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.extend.core import ClosedJaxpr
 
 from qjax import jaxprs
 from qjax.kernels import cpu
 from qjax.kernels.batching import Batch
-from qjax.kernels.cpu import chain, isa
-from qjax.kernels.cpu.call import Call
-from qjax.kernels.cpu.chain import Link, Tensor
+from qjax.kernels.cpu.chain import Arrays, Chain, Link, Tensor
 from qjax.kernels.primitive import kernel_p
 
 
-def run(*operands: jax.Array, jaxpr: Any) -> list[Any]:
-    """The jaxpr's results."""
-    links: list[Link] = []
-    results = _flatten(links, jaxpr, [Tensor.of(each) for each in operands])
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    inputs: list[Tensor]
+    steps: list[Link | Chain]
+    results: list[Tensor]
+
+
+# A plan holds its chains' code and packed weights, for the next batch size.
+_plans: weakref.WeakKeyDictionary[ClosedJaxpr, _Plan] = weakref.WeakKeyDictionary()
+
+
+def follows_inputs(example: ClosedJaxpr) -> bool:
+    """Whether every result depends on the inputs, so that its first axis grows with theirs."""
+    return all(each.is_batched and each.shape for each in _plan(example).results)
+
+
+def run(*operands: jax.Array, example: ClosedJaxpr) -> list[jax.Array]:
+    """The results for a batch. Until the end, each tensor has one more axis for it."""
+    plan, batch = _plan(example), len(operands[0])
+    arrays: Arrays = {tensor: x[:, None] for tensor, x in zip(plan.inputs, operands, strict=True)}
+    for step in plan.steps:
+        step.run(arrays, batch)
+    return [arrays[y].reshape(batch * y.shape[0], *y.shape[1:]) for y in plan.results]
+
+
+def _plan(example: ClosedJaxpr) -> _Plan:
+    if example not in _plans:
+        links: list[Link] = []
+        inputs = [Tensor(each.shape, each.dtype, is_batched=True) for each in example.in_avals]
+        results = _flatten(links, example, inputs)
+        _plans[example] = _Plan(inputs, _group(links, results), results)
+    return _plans[example]
+
+
+def _group(links: Sequence[Link], results: Sequence[Tensor]) -> list[Link | Chain]:
+    """A link that no chain can hold goes before the open chain, unless it needs its results."""
     last_reads = {tensor: n for n, link in enumerate(links) for tensor in link.inputs}
     last_reads |= dict.fromkeys(results, len(links))
+    steps: list[Link | Chain] = []
     waiting: list[Link] = []
+    made: set[Tensor] = set()
 
-    def flush(now: int) -> None:
+    def close(now: int) -> None:
         kept = [each for link in waiting for each in link.outputs if last_reads.get(each, 0) >= now]
-        if not (kept and chain.run(Call(isa.supported()[0]), waiting, kept)):
-            for link in waiting:
-                link.bind()
+        steps.extend([Chain(waiting.copy(), kept)] if kept else [])
         waiting.clear()
+        made.clear()
 
     for n, link in enumerate(links):
-        link.sliced = _sliced(link)
-        is_blocked = any(each.array is None for each in link.whole)
-        if is_blocked or (link.sliced and waiting and link.batch != waiting[0].batch):
-            flush(n)
-            link.sliced = _sliced(link)
-        if link.sliced:
+        if (_is_reshape(link) and link.inputs[0] in made) or _is_chainable(link):
             waiting.append(link)
-        else:
-            link.bind()
-    flush(len(links))
-    return [each.array for each in results]
+            made.update(link.outputs)
+            continue
+        if made.intersection(link.inputs):
+            close(n)
+        steps.append(link)
+    close(len(links))
+    return steps
 
 
 def _flatten(links: list[Link], jaxpr: Any, arguments: Sequence[Tensor]) -> list[Tensor]:
@@ -55,25 +87,29 @@ def _append(links: list[Link], equation: Any, inputs: list[Tensor]) -> Sequence[
         return _flatten(links, params.get("call_jaxpr") or params["jaxpr"], inputs)
     if name == "stop_gradient":
         return inputs
-    outputs = [Tensor(each.aval.shape, each.aval.dtype) for each in equation.outvars]
+    is_batched = any(each.is_batched for each in inputs)
+    outputs = [Tensor(each.aval.shape, each.aval.dtype, is_batched) for each in equation.outvars]
     links.append(Link(equation, inputs, outputs))
     return outputs
 
 
-def _sliced(link: Link) -> list[int]:
-    """The inputs that a chain would cut along the batch; none if it cannot hold the link."""
-    equation, inputs = link.equation, link.inputs
-    if jaxprs.keeps_order(equation.primitive.name, equation.params):
-        (x,), (y,) = inputs, link.outputs
-        return [0] if x.array is None and (x.shape[:1], x.size) == (y.shape[:1], y.size) else []
-    if equation.primitive is not kernel_p:
-        return []
-    kernel = equation.params["kernel"]
+def _is_reshape(link: Link) -> bool:
+    keeps_order = jaxprs.keeps_order(link.equation.primitive.name, link.equation.params)
+    return keeps_order and link.inputs[0].size == link.outputs[0].size
+
+
+def _is_chainable(link: Link) -> bool:
+    """Whether it is a kernel that takes several examples once they are joined on the first axis."""
+    if link.equation.primitive is not kernel_p:
+        return False
+    kernel, inputs = link.kernel, link.inputs
     batch = Batch.of(kernel, [each.shape for each in inputs])
     if not batch or kernel.sums or kernel.is_portable or not cpu.accepts(inputs):
-        return []
-    # In a batch of one, only what the chain makes is known to belong to an example.
-    made = [n for n in batch.separable if inputs[n].array is None]
-    sliced = sorted({*batch.spanning, *made}) or batch.separable[:1]
-    own, shape = range(kernel.source.arity if kernel.source else 0), kernel.shape(*inputs)
-    return sliced if all(n in own or inputs[n].shape == shape for n in sliced) else []
+        return False
+    batched, shape = {n for n, x in enumerate(inputs) if x.is_batched}, kernel.shape(*inputs)
+    if not batched or not {*batch.spanning} <= batched <= {*batch.separable}:
+        return False
+    others = [inputs[n].shape for n in batched if not kernel.source or n >= kernel.source.arity]
+    if kernel.source:
+        return all(each == shape for each in others)
+    return all(len(each) == len(shape) and each[0] == shape[0] for each in others)

@@ -38,10 +38,12 @@ def run_tasks(
     work = _define_work(code.module)
     helper = _define_helper(code.module, work, mailboxes)
 
-    job = code.call("calloc", ADDRESS, 0, workers * _LINE + _COUNTERS, code.constant(8)).to(INDEX)
-    is_alone = (workers < 2) | job.equals(0)
-    with code.when(is_alone):
-        code.call("free", None, 0, job)
+    place = Variable(code.constant(0))
+    with code.when(workers > 1):
+        size = workers * _LINE + _COUNTERS
+        place.value = code.call("calloc", ADDRESS, 0, size, code.constant(8)).number
+    job = Pointer.at(place.value, INDEX)
+    with code.when(is_alone := job.equals(0)):
         for n in code.range(0, tasks):
             code.call(task, None, 0, buffers, n, scratch)
     with code.when(~is_alone):

@@ -45,12 +45,14 @@ def residual_in_numpy(x):
 
 def compiled(function, x):
     """The function as a sequence, and how many native calls that makes."""
-    lowered = jax.jit(lambda x: kernels.in_sequence(function, x)).lower(x)
+    lowered = jax.jit(kernels.by_example(function)).lower(x)
     return lowered.compile(), lowered.as_text().count("custom_call @qjax_")
 
 
 @pytest.mark.parametrize(
-    ("batch", "plan"), [(1, (1, 1, 1)), (23, (5, 3, 1)), (2000, (2000, 1, 3))], ids=str
+    ("batch", "plan"),
+    [(1, (1, 1, 1)), (23, (5, 3, 1)), (2000, (2000, 1, 3)), (3, (1, 1, 2))],
+    ids=str,
 )
 def test_slices_and_shared_kernels(rng, monkeypatch, batch, plan):
     monkeypatch.setattr(chain, "_choose_slices", lambda *args: plan)
@@ -61,27 +63,41 @@ def test_slices_and_shared_kernels(rng, monkeypatch, batch, plan):
         np.testing.assert_array_equal(result, expected)
 
 
-def test_work_across_examples_ends_a_chain(rng):
-    def mixing(x):
+def test_gates_and_work_that_no_chain_holds(rng):
+    def gated(x):
         y = ops.conv(x, FIRST, epilogue=narrow)
         gate = ops.max_pool(y, 8, 1)
-        gated = ops.conv(y[::-1], SECOND, epilogue=lambda sums: narrow(sums) & gate)
-        return [ops.dense(gated.reshape(-1, 160), LAST), ops.dense(gated[0].T, y[1])]
+        a = kernels.pointwise(lambda y, gate: y ^ gate, y, gate)
+        b = ops.conv(a[:, ::-1], SECOND, epilogue=lambda sums: narrow(sums) & gate)
+        return [a, ops.dense(b.reshape(-1, 160), LAST)]
 
     x = oracles.codes(rng, INT8, (6, 8, 5))
     with qjax.portable():
-        expected = jax.jit(mixing)(x)
-    for result, wanted in zip(compiled(mixing, x)[0](x), expected, strict=True):
+        expected = jax.jit(gated)(x)
+    run, calls = compiled(gated, x)
+    assert calls == 3
+    for result, wanted in zip(run(x), expected, strict=True):
         np.testing.assert_array_equal(result, wanted, strict=True)
 
 
 def test_a_broadcast_that_reorders_axes_is_no_reshape(rng):
     def swapped(x):
-        return [jax.lax.broadcast_in_dim(ops.dense(x, LAST), (3, 7, 4), (0, 2, 1))]
+        return [jax.lax.broadcast_in_dim(ops.dense(x, LAST), (len(x), 7, 4), (0, 2, 1))]
 
     x = oracles.codes(rng, INT8, (3, 4, 160))
     (result,) = compiled(swapped, x)[0](x)
     np.testing.assert_array_equal(result, (np.int64(x) @ LAST).swapaxes(1, 2))
+
+
+def test_another_batch_size_traces_and_generates_nothing(rng, monkeypatch):
+    traces = []
+    run = jax.jit(kernels.by_example(lambda x: traces.append(x.shape) or residual(x)))
+    monkeypatch.setattr(chain, "_choose_slices", lambda *args: (4, 2, 1))
+    run(oracles.codes(rng, INT8, (8, 8, 5)))
+    monkeypatch.setattr(chain.cpu, "generate", lambda *args: pytest.fail("generated again"))
+    x = oracles.codes(rng, INT8, (19, 8, 5))
+    np.testing.assert_array_equal(run(x)[0], residual_in_numpy(x)[0])
+    assert traces == [(1, 8, 5)]
 
 
 def test_memory_does_not_grow_with_the_batch():
@@ -91,11 +107,11 @@ def test_memory_does_not_grow_with_the_batch():
 
 def test_derivatives_and_vmap(rng):
     def loss(x):
-        return [jnp.sin(ops.conv(x, np.float32(FIRST) / 99)).sum(), ops.top_labels(x, 1)]
+        return [jnp.sin(ops.conv(x, np.float32(FIRST) / 99)), ops.top_labels(x, 1)]
 
     x = rng.normal(size=(2, 3, 8, 5)).astype(np.float32)
     results = [
-        jax.jit(jax.vmap(jax.grad(lambda x, f=f: f(x)[0])))(x)
-        for f in (loss, lambda x: kernels.in_sequence(loss, x))
+        jax.jit(jax.vmap(jax.grad(lambda x, f=f: f(x)[0].sum())))(x)
+        for f in (loss, kernels.by_example(loss))
     ]
     np.testing.assert_array_equal(*results)
