@@ -88,6 +88,11 @@ kernel_p.multiple_results = True
 
 @kernel_p.def_abstract_eval
 def _result_types(*operands: Any, kernel: Kernel) -> list[Any]:
+    if all(each.sharding.mesh.empty for each in operands):
+        shape, program = kernel.shape(*operands), kernel.program
+        shapes, kept = program.output_shapes(shape), len(program.outputs) - kernel.summed
+        shapes[kept:] = [shape[-1:]] * kernel.summed
+        return list(map(jax.core.ShapedArray, shapes, program.output_dtypes))
     # Tracing the definition gets shardings and `shard_map`'s varying axes right too.
     results = jax.make_jaxpr(kernel.define)(*operands).out_avals
     return [each.update(weak_type=False) for each in results]

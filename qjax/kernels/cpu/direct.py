@@ -14,6 +14,7 @@ from qjax.kernels.cpu.blocks import Axis, Block, offsets
 from qjax.kernels.cpu.call import CACHE_BYTES, Call, Schedule, crowding
 from qjax.kernels.cpu.encoding import Encoding, weight_range
 from qjax.kernels.cpu.epilogue import SumsEpilogue, cycles_per_element
+from qjax.kernels.cpu.halves import Halves
 from qjax.kernels.cpu.ir import Index, Pointer, Value
 from qjax.kernels.cpu.lookup import Lookup
 from qjax.kernels.cpu.panels import Panels
@@ -107,7 +108,7 @@ class Direct:
         pixels = math.prod(problem.shape[:-1])
         options = [
             each
-            for kind in (Encoding, Lookup, Popcount)
+            for kind in (Encoding, Halves, Lookup, Popcount)
             for encoding in kind.choices(call.isa, problem.conv, problem.kernel.shape[-2])
             for each in problem.panels(call, encoding, pixels)
         ]
@@ -177,34 +178,12 @@ class Direct:
         def origin(layer: Index) -> list[Value]:
             return block.origin((call.task % self.stacks * tile.layers + layer) % block.count)
 
-        def multiply(first: Value, count: Value, panel: Value, feature: Value, x: Pointer) -> None:
-            own = weights + panel * (panel_bytes // stored.itemsize)
-            starts, results = (
-                pixels + first,
-                [(each + first) * features + feature for each in firsts],
-            )
-            initial, target = bias + feature, sums + (feature - chunk.first_feature)
-            own_kinds = None if kinds is None else kind_of + (firsts[0] % len(kinds) + first)
-            step, spacing, row_size = map(code.argument, (stride, layer_rows * stride, features))
-            with code.subroutine():
-                for row in code.times(count, tile.rows):
-                    rows = range(tile.rows)
-                    for result, n in itertools.product(results, rows):
-                        epilogue.prefetch(result + (row + n) * row_size, tile.width)
-                    tile.multiply(
-                        [x + (starts + row)[n] for n in rows],
-                        own,
-                        reduction,
-                        [
-                            initial + (own_kinds + row)[n].astype(np.int64) * row_size
-                            if own_kinds
-                            else initial
-                            for n in rows
-                        ],
-                        target + row * step,
-                        step,
-                        spacing if tile.layers > 1 else None,
-                    )
+        def initial(first: Value, feature: Value) -> Callable[[Value], Pointer]:
+            own = bias + feature
+            if kinds is None:
+                return lambda row: own
+            rows, size = kind_of + (firsts[0] % len(kinds) + first), code.argument(features)
+            return lambda row: own + rows[row].astype(np.int64) * size
 
         origins = list(map(origin, range(tile.layers)))
         inputs, firsts = staging.stage(*origins), list(map(block.first_pixel, origins))
@@ -212,7 +191,17 @@ class Direct:
             for first in code.times(block.pixels, batch):
                 count = (block.pixels - first).minimum(batch)
                 for panel, feature, group in chunk.each_panel():
-                    multiply(first, count, panel, feature, inputs + group)
+                    tile.sweep(
+                        inputs + group,
+                        pixels + first,
+                        count,
+                        weights + panel * (panel_bytes // stored.itemsize),
+                        reduction,
+                        initial(first, feature),
+                        sums + (feature - chunk.first_feature),
+                        stride,
+                        layer_rows * stride,
+                    )
                 for layer, pixel in enumerate(firsts):
                     own = sums + layer * layer_rows * stride
                     epilogue.rectangle(

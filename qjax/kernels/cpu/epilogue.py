@@ -192,12 +192,6 @@ class SumsEpilogue(Epilogue):
         repeated = namespace(array).tile(array, self.together) if self.together > 1 else array
         return _Operand(self.call.input(repeated), array.size, [])
 
-    def prefetch(self, start: Value, length: int) -> None:
-        """Fetches the results' memory for a span, so that a source can work meanwhile."""
-        if not self.program.packs:
-            for result in self.results:
-                (result + start).prefetch(length)
-
     def rectangle(
         self, sums: Pointer, stride: int, pixel: Value, count: Index, feature: Index, width: Index
     ) -> None:
@@ -227,3 +221,6 @@ class SumsEpilogue(Epilogue):
                     inputs[0] = (sums + column + index * step).load(lanes)
                     self.evaluate(values, inputs, lanes)
                     self.store(values, place, lanes)
+                    # The next rectangle's memory arrives while the source works on its sums.
+                    for result in [] if self.program.packs else self.results:
+                        (result + place + pixels * row).prefetch(lanes)

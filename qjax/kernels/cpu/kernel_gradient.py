@@ -36,7 +36,8 @@ def generate(
         plans += [
             _Plan(source, operands, block, tiling)
             for tiling in Tiling.choices(axes)
-            if {*tiling.pieces} == {1} and all(axis.stride == 1 for axis in axes)
+            if {*tiling.pieces, *tiling.plain_taps} == {1}
+            and all(axis.stride == 1 for axis in axes)
             for block in tiling.blocks(128)
         ]
     plan = min(plans, key=lambda each: each.cycles(call))

@@ -6,6 +6,7 @@ output rows as those inputs cover. A window of one row interleaves four of its o
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -14,8 +15,8 @@ import jax
 import numpy as np
 
 from qjax.arrays import namespace
-from qjax.kernels.cpu.blocks import Block, dot, interleave, nested, offsets
-from qjax.kernels.cpu.call import Call, Schedule, crowding
+from qjax.kernels.cpu.blocks import Block, Conversion, Staging, dot, interleave, nested, offsets
+from qjax.kernels.cpu.call import Call, Schedule
 from qjax.kernels.cpu.direct import Problem
 from qjax.kernels.cpu.encoding import Encoding
 from qjax.kernels.cpu.epilogue import cycles_per_element
@@ -24,6 +25,7 @@ from qjax.kernels.cpu.tiles import Reduction, Tile, first_columns
 
 _DEPTH = 4
 _TOTALS = 14  # Enough to hide a step's latency, and few enough to store without a stall.
+_MOST_UNROLLED = 8
 _MOST_WHOLE = 192  # More channels than this are taken in chunks.
 _SEGMENT = 6144  # The words and sums of a segment stay in the first-level cache.
 
@@ -46,7 +48,8 @@ class Stacked:
 
     @classmethod
     def choices(cls, call: Call, problem: Problem) -> Iterator["Stacked"]:
-        if problem.channels < call.isa.lanes and problem.axes[-1].stride > 1:
+        last, channels = problem.axes[-1], problem.channels
+        if channels < call.isa.lanes and last.stride > 1:
             return
         for encoding in Encoding.choices(call.isa, problem.conv, 1):
             if encoding.dot.depth == _DEPTH and encoding.dot.accumulates:
@@ -62,15 +65,13 @@ class Stacked:
         step = max(0.5 * self.height, 0.55, 4 / length)
         vector = words * columns * step + self.height * finishing * (1 + 2 / length)
         work = passes * channels / lanes * (length * vector + words * block.staged_shape[-1] + 15)
-        staged = math.prod(block.staged_shape) * channels
-        return call.schedule(block.count, work * (1 + 0.05 * crowding(16 * staged)) + staged / 24)
+        return call.schedule(block.count, work + math.prod(block.staged_shape) * channels / 48)
 
     def generate(self, call: Call) -> list[jax.Array]:
         problem, block, height, code = self.problem, self.block, self.height, call.code
         channels, lanes, last = problem.channels, call.isa.lanes, block.axes[-1]
-        staging, taps = problem.stage(call, block, self.encoding), _taps(block.axes, height)
-        # A word's unused bytes may be read from past the staged block.
-        call.scratch(np.int8, _DEPTH - 1, staging.tap_strides[-1])
+        x, zero_point = call.input(problem.x), call.input(problem.zero_point).load()
+        taps = _taps(block.axes, height)
         (words, columns), (*rows, length) = taps.shape[:2], block.shape
 
         width = channels if channels <= _MOST_WHOLE else 128 if channels % 128 == 0 else 64
@@ -90,63 +91,54 @@ class Stacked:
         reach = (segment - 1) * last.stride + (columns - 1) * spacing + 1
         word_stride = (reach + together) * width + call.isa.vector_bytes
         interleaved = call.scratch(np.int32, words, word_stride)
+        rows_of = _Rows(call, self, x, zero_point, width, reach)
         sums = call.scratch(np.int32, height, count * size)
-        starts = offsets((words, columns), (word_stride, spacing * width))
-        reduction = Reduction(code.table(starts), len(starts), 1, 0, height * lanes * _DEPTH)
-        sources = code.table(self._sources(staging.pixel_strides, staging.tap_strides), np.int64)
+        burst = columns if columns <= _MOST_UNROLLED else 1
+        starts = offsets((words, columns // burst), (word_stride, spacing * width))
+        reduction = Reduction(
+            code.table(starts), len(starts), burst, spacing * width, tile.width * _DEPTH
+        )
         # Whole output rows follow each other, in the sums as in the result.
         merged = height if count * together == segment == length else 1
         epilogue = problem.epilogue(call, [merged * segment], [width])
 
         def multiply(chunk: Value) -> None:
-            first, offsets = chunk * len(firsts), code.table(firsts, np.int64)
-            sizes = (len(firsts), len(starts), count, size, size * last.stride, count * size)
-            vectors, steps, pixels, stride, pitch, plane = map(code.argument, sizes)
-            own = dataclasses.replace(reduction, bursts=steps)
+            own = weights.to(tile.dot.weights) + chunk * len(firsts) * panel_size
+            initial, places = bias + chunk * len(firsts) * tile.width, code.table(firsts, np.int64)
+            vectors, pixels = map(code.argument, (len(firsts), count))
             with code.subroutine():
                 for n in code.times(vectors):
-                    x, target = interleaved + offsets[n], sums + offsets[n]
                     for pixel in code.cover(pixels, tile.rows):
+                        inputs = interleaved + places[n] + pixel * size * last.stride
                         tile.multiply(
-                            [x + (pixel + row) * pitch for row in range(tile.rows)],
-                            weights.to(tile.dot.weights) + (first + n) * steps * own.weight_stride,
-                            own,
-                            [bias + (first + n) * tile.width] * tile.rows,
-                            target + pixel * stride,
-                            stride,
-                            plane,
+                            [inputs + row * size * last.stride for row in range(tile.rows)],
+                            own + n * panel_size,
+                            reduction,
+                            [initial + n * tile.width] * tile.rows,
+                            sums + places[n] + pixel * size,
+                            size,
+                            pixels * size,
                         )
 
-        origin, row_pixels = block.origin(call.task), np.cumprod(block.shape[:0:-1])[::-1].tolist()
-        staged, runs = (
-            staging.stage(origin),
-            (1, reach * width) if width == channels else (reach, width),
-        )
+        origin, panel_size = block.origin(call.task), words * columns * reduction.weight_stride
+        rows_of.prepare(origin)
         for index in nested(code, rows[:-1]):
             for row in code.cover(rows[-1], height) if rows else [0]:
                 for first in code.cover(length, segment):
                     place = [*index, row, first] if rows else [first]
-                    pixel = block.first_pixel(origin) + dot(place, [*row_pixels, 1])
+                    pixel = block.first_pixel([a + b for a, b in zip(origin, place, strict=True)])
                     for chunk in code.times(len(chunks)):
                         feature = (chunk * width).minimum(channels - width)
-                        x = staged + (dot(place, staging.pixel_strides) + feature)
                         for word in code.times(words):
-                            inputs = [x + sources[word * _DEPTH + n] for n in range(_DEPTH)]
-                            target = interleaved + word * word_stride
-                            _interleave_rows(call, inputs, target, runs[0], runs[1], channels)
+                            rows_of.interleave(
+                                place, feature, word, interleaved + word * word_stride
+                            )
                         multiply(chunk)
+                        pitch = last.outputs
                         for n in code.times(height, merged):
-                            own, start = sums + n * count * size, pixel + n * length
+                            own, start = sums + n * count * size, pixel + n * pitch
                             epilogue.rectangle(own, width, start, merged * segment, feature, width)
         return call.run(block.count, self.schedule(call).workers)
-
-    def _sources(self, pixel_strides: list[int], tap_strides: list[int]) -> np.ndarray:
-        """Where each byte of each word comes from, relative to a segment's first tap."""
-        if not _has_rows(self.block):
-            return np.arange(_DEPTH) * tap_strides[-1]
-        axes = self.block.axes[:-1]
-        strides = [stride // axis.dilation for axis, stride in zip(axes, tap_strides, strict=False)]
-        return _input_rows(self.block.axes, self.height)[0] @ strides
 
     def _pack(self, firsts: np.ndarray, lanes: int) -> tuple[Any, Any]:
         """The weights and the biases, for the vectors whose first channels these are."""
@@ -188,24 +180,83 @@ def _taps(axes: tuple[Any, ...], height: int) -> np.ndarray:
     return taps.reshape(height, -1, _DEPTH, columns).transpose(1, 3, 0, 2)
 
 
-def _interleave_rows(
-    call: Call, rows: list[Pointer], target: Pointer, count: int, length: int, stride: int
-) -> None:
-    """Makes words of four rows' bytes, for `count` runs of `length` that are `stride` apart."""
-    code, lanes = call.code, call.isa.vector_bytes
-    runs, size, step = map(code.argument, (count, length, stride))
-    # Interleaving works within 16 bytes of a vector, so the words are put in its order first.
-    order = np.arange(lanes // 4).reshape(4, -1).T.ravel().tolist()
-    with code.subroutine():
-        for run in code.times(runs):
-            for n in code.times(size, lanes):
-                loaded = ((row + run * step + n).load(lanes).view(np.int32) for row in rows)
-                a, b, c, d = (
-                    x.shuffle(order).pinned(call.isa.register).view(np.int8) for x in loaded
-                )
-                pairs = zip(interleave(a, b), interleave(c, d), strict=True)
-                words = [
-                    w for x, y in pairs for w in interleave(x.view(np.int16), y.view(np.int16))
-                ]
-                for part, vector in enumerate(words):
-                    (target + run * size + n + part * call.isa.lanes).store(vector)
+class _Rows:
+    """Makes the words of a segment, `reach` pixels by `width` channels, from four rows' bytes.
+
+    A window of several rows reads them where they lie, and a row of padding for those outside.
+    """
+
+    def __init__(
+        self, call: Call, plan: Stacked, x: Pointer, zero_point: Value, width: int, reach: int
+    ) -> None:
+        self.call, self.plan, self.x, self.width, self.reach = call, plan, x, width, reach
+        self.channels, self.last = plan.problem.channels, plan.block.axes[-1]
+        self.fill = zero_point.astype(x.element).resize(call.isa.vector_bytes)
+        self.staging = None
+        if _has_rows(plan.block):
+            self.padding = call.scratch(x.element, reach, self.channels)
+        else:
+            copy = Conversion(lambda x: x, self.fill, self.fill.lanes)
+            self.staging = Staging(call, plan.block, x, self.channels, copy)
+            # A word's unused bytes may be read from past the staged block.
+            call.scratch(x.element, _DEPTH - 1, self.staging.tap_strides[-1])
+
+    def prepare(self, origin: list[Value]) -> None:
+        self.origin = origin
+        if self.staging:
+            self.x = self.staging.stage(origin)
+            return
+        for n in self.call.code.times(self.reach * self.channels, self.fill.lanes):
+            (self.padding + n).store(self.fill)
+
+    def interleave(self, place: list[Any], feature: Value, word: Value, target: Pointer) -> None:
+        """`place` is that of the segment's first output in the block."""
+        code, axes, channels = self.call.code, self.plan.block.axes, self.channels
+        if self.staging:
+            first = self.x + dot(place, self.staging.pixel_strides) + feature
+            rows = [first + n * self.staging.tap_strides[-1] for n in range(_DEPTH)]
+            return self._copy(rows, target, code.constant(self.reach))
+        starts = zip(self.origin, place, axes, strict=True)
+        *corner, column = ((a + b) * axis.stride - axis.low for a, b, axis in starts)
+        left = (-column).maximum(0).minimum(self.reach)
+        right = (self.last.size - column).maximum(left).minimum(self.reach)
+        moves, rows = code.table(_input_rows(axes, self.plan.height)[0], np.int64), []
+        for n in range(_DEPTH):
+            own = moves + (word * _DEPTH + n) * len(corner)
+            index, inside = code.constant(0), code.constant(True, bool)
+            for k, (start, axis) in enumerate(zip(corner, axes, strict=False)):
+                position = start + own[k] if axis.taps > 1 or k == len(corner) - 1 else start
+                index = index * axis.size + position
+                inside &= position.astype(np.uint64) < axis.size
+            source = self.x + (index * self.last.size + column + left) * channels + feature
+            rows.append(inside.select(source, self.padding))
+        padded = (self.fill - self.plan.encoding.offset).view(np.int32)
+        for offset in code.range(0, left * self.width, padded.lanes):
+            (target + offset).store(padded)
+        self._copy(rows, target + left * self.width, right - left)
+        for offset in code.range(right * self.width, self.reach * self.width, padded.lanes):
+            (target + offset).store(padded)
+
+    def _copy(self, rows: list[Pointer], target: Pointer, pixels: Value) -> None:
+        isa, code, offset = self.call.isa, self.call.code, self.plan.encoding.offset
+        is_whole, lanes = self.width == self.channels, isa.vector_bytes
+        sizes = (1, pixels * self.width) if is_whole else (pixels, self.width)
+        runs, size, step = map(code.argument, (*sizes, self.channels))
+        # Interleaving works within 16 bytes of a vector, so the words are put in its order first.
+        order = np.arange(lanes // 4).reshape(4, -1).T.ravel().tolist()
+        with code.subroutine():
+            for run in code.range(0, runs):
+                sources, words = [row + run * step for row in rows], target + run * size
+                with code.when(size >= lanes):
+                    for n in code.cover(size, lanes):
+                        loaded = (
+                            (x + n).load(lanes).view(np.int32).shuffle(order) for x in sources
+                        )
+                        a, b, c, d = (x.pinned(isa.register).view(np.int8) - offset for x in loaded)
+                        halves = zip(interleave(a, b), interleave(c, d), strict=True)
+                        parts = (interleave(x.view(np.int16), y.view(np.int16)) for x, y in halves)
+                        for k, part in enumerate(itertools.chain(*parts)):
+                            (words + n + k * isa.lanes).store(part)
+                for n in code.range(0, (size < lanes).select(size, 0)):
+                    for k, source in enumerate(sources):
+                        ((words + n).to(np.int8) + k).store(source[n] - offset)

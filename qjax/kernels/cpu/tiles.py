@@ -111,6 +111,34 @@ class Tile:
         bursts = (n for n in range(limit, 0, -1) if steps % n == 0)
         return min(bursts, key=lambda n: math.ceil(n / self.together) / n)
 
+    def sweep(
+        self,
+        x: Pointer,
+        starts: Pointer,
+        count: Index,
+        weights: Pointer,
+        reduction: Reduction,
+        initial: Callable[[Value], Pointer] | None,
+        sums: Pointer,
+        stride: int,
+        spacing: int = 0,
+    ) -> None:
+        """`multiply` for `count` rows at `x + starts[row]`, rounded up to whole tiles."""
+        code = x.code
+        rows, step, layer_step = map(code.argument, (count, stride, spacing))
+        with code.subroutine():
+            for first in code.times(rows, self.rows):
+                own = [first + n for n in range(self.rows)]
+                self.multiply(
+                    [x + starts[row] for row in own],
+                    weights,
+                    reduction,
+                    list(map(initial, own)) if initial else None,
+                    sums + first * step,
+                    step,
+                    layer_step if self.layers > 1 else None,
+                )
+
     def multiply(
         self,
         rows: Sequence[Pointer],
@@ -126,7 +154,7 @@ class Tile:
         `initial` has an address for each row, or is `None` for zeros. `spacing` is how far apart
         the layers are in `sums` or, with one layer, the vectors of a row.
         """
-        code, whole = sums.code, self.isa.lanes
+        code, whole = sums.code, min(self.lanes, self.isa.lanes)
         columns = [(n, min(whole, self.width - n)) for n in range(0, self.width, whole)]
         size = self.isa.vector_bytes // np.dtype(self.dot.total).itemsize
         zero = code.constant(0, self.dot.total, size)
@@ -188,7 +216,7 @@ class Tile:
             x = self._broadcast(inputs[row] + step * reduction.input_stride)
             return x & mask.view(x.dtype) if mask and step == reduction.steps - 1 else x
 
-        for index in code.times(code.argument(count)):
+        for index in code.times(count if count == 1 else code.argument(count)):
             burst = index + first
             start = reduction.starts[burst].astype(np.int64)
             mask = reduction.masks and reduction.masks[burst].resize(self.lanes)

@@ -2,8 +2,8 @@
 
 A tile of `m` outputs on an axis takes `m + 2` multiplications, not `3 * m`. The kernel's transform
 is scaled up to integers, so the result comes out as a multiple of the sum. A longer window is cut
-into pieces of three taps, and an axis with no transform into pieces of one. The pieces' products
-are summed like those of channels.
+into pieces of three taps, whose products are summed like those of channels. Along an axis with no
+transform, the products are a plain convolution.
 """
 
 import dataclasses
@@ -111,7 +111,14 @@ class Tiling:
     @functools.cached_property
     def pieces(self) -> list[int]:
         """How many pieces the window has on each axis."""
-        return [axis.taps // t.taps for axis, t in zip(self.axes, self.transforms, strict=True)]
+        pairs = zip(self.axes, self.transforms, strict=True)
+        return [1 if t is _NONE else axis.taps // t.taps for axis, t in pairs]
+
+    @functools.cached_property
+    def plain_taps(self) -> list[int]:
+        """The taps on each axis that has no transform."""
+        pairs = zip(self.axes, self.transforms, strict=True)
+        return [axis.taps if t is _NONE else 1 for axis, t in pairs]
 
     def total(self, name: str) -> int:
         """The product of an attribute of the transforms."""
@@ -127,18 +134,30 @@ class Tiling:
     def count(self, block: Block) -> int:
         return math.prod(block.rounded) // self.total("outputs")
 
-    def corners(self, block: Block) -> np.ndarray:
-        """Each tile's first pixel, as coordinates in the block."""
+    def firsts(self, block: Block) -> list[list[int]]:
+        """Where tiles start on each axis, as coordinates in the block."""
         sizes = zip(block.rounded, block.granules, self.transforms, strict=True)
-        firsts = [
-            [n for n in range(size) if n % unit < unit // t.outputs] for size, unit, t in sizes
-        ]
-        return np.array(list(itertools.product(*firsts)))
+        return [[n for n in range(size) if n % unit < unit // t.outputs] for size, unit, t in sizes]
+
+    def plane_shape(self, block: Block) -> list[int]:
+        """The rows of a plane on each axis: tiles or, with no transform, staged inputs."""
+        sizes = zip(self.transforms, block.staged_shape, block.rounded, strict=True)
+        return [staged if t is _NONE else size // t.outputs for t, staged, size in sizes]
+
+    def plane_rows(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        """The row of a plane that each tile reads first, and those of its taps from there."""
+        shape, counts = self.plane_shape(block), list(map(len, self.firsts(block)))
+        strides = np.array([math.prod(shape[n + 1 :]) for n in range(len(shape))])
+        steps = strides * [axis.stride for axis in self.axes] // block.skips
+        return offsets(counts, steps), offsets(
+            self.plain_taps, strides * [a.dilation for a in self.axes]
+        )
 
     def pixels(self, block: Block) -> np.ndarray:
         """The numbers of each tile's output pixels in the block, or -1 for those outside it."""
         within = np.array(list(np.ndindex(*(each.outputs for each in self.transforms))))
-        places = self.corners(block)[:, None] + within * [axis.dilation for axis in self.axes]
+        corners = np.array(list(itertools.product(*self.firsts(block))))
+        places = corners[:, None] + within * [axis.dilation for axis in self.axes]
         numbers = np.ravel_multi_index(tuple(np.moveaxis(places, -1, 0)), block.shape, "clip")
         return np.where((places < block.shape).all(-1), numbers, -1)
 
@@ -160,27 +179,32 @@ class Tiling:
         return np.array(self.apply("kernel", np.eye(self.total("taps"))))
 
     def split(self, kernel: Any, axes: Sequence[Axis]) -> Any:
-        """The kernel of a window with these axes, as `(taps of a piece, pieces, ...)`."""
+        """A kernel with these axes, as `(taps of a piece, plain taps, pieces, ...)`."""
         xp, rank, rest = namespace(kernel), len(axes), kernel.shape[-2:]
         spare = [(0, own.taps - axis.taps) for own, axis in zip(self.axes, axes, strict=True)]
         kernel = xp.pad(kernel.reshape(*(a.taps for a in axes), *rest), [*spare, (0, 0), (0, 0)])
-        sizes = itertools.chain(*zip(self.pieces, self.sizes("kernel"), strict=True))
-        order = (*range(1, 2 * rank, 2), *range(0, 2 * rank, 2), -2, -1)
-        return kernel.reshape(*sizes, *rest).transpose(order).reshape(self.total("taps"), -1, *rest)
+        sizes = itertools.chain(
+            *zip(self.plain_taps, self.pieces, self.sizes("kernel"), strict=True)
+        )
+        order = [3 * axis + part for part in (2, 0, 1) for axis in range(rank)]
+        kernel = kernel.reshape(*sizes, *rest).transpose(*order, -2, -1)
+        return kernel.reshape(self.total("taps"), math.prod(self.plain_taps), -1, *rest)
 
     def spread(
         self, name: str, staging: Staging, staged: Pointer, planes: "Planes", offset: int = 0
     ) -> None:
-        """Transforms each tile of a staged block into one row of every plane, plus `offset`."""
+        """Transforms a staged block into the rows of every plane, and adds `offset`."""
         code, block, channels = staged.code, staging.block, staging.channels
         lanes = min(staging.vector_bytes // staged.element.itemsize, channels)
         steps = [t.taps * n for t, n in zip(self.transforms, staging.tap_strides, strict=True)]
-        starts = code.table(self.corners(block) @ staging.pixel_strides)
+        along = zip(self.transforms, self.firsts(block), block.staged_shape, strict=True)
+        places = itertools.product(*(range(size) if t is _NONE else own for t, own, size in along))
+        starts = code.table(np.array(list(places)) @ staging.strides)
         pieces = code.table(offsets(self.pieces, steps))
         spacing = [
             axis.dilation * n for axis, n in zip(self.axes, staging.pixel_strides, strict=True)
         ]
-        for tile in code.times(self.count(block)):
+        for tile in code.times(math.prod(self.plane_shape(block))):
             for piece in code.times(math.prod(self.pieces)):
                 for channel in code.cover(channels, lanes):
                     source = staged + starts[tile] + pieces[piece] + channel

@@ -20,7 +20,7 @@ from qjax.kernels.cpu.call import Call, Schedule, crowding
 from qjax.kernels.cpu.direct import Problem, refine
 from qjax.kernels.cpu.encoding import Encoding, largest_sum, weight_range
 from qjax.kernels.cpu.epilogue import cycles_per_element
-from qjax.kernels.cpu.ir import Pointer, Value
+from qjax.kernels.cpu.ir import Value
 from qjax.kernels.cpu.panels import Panels
 from qjax.kernels.cpu.tiling import Planes, Tiling
 
@@ -44,7 +44,10 @@ class Winograd:
         for tiling, plain in itertools.product(Tiling.choices(problem.axes), encodings):
             if not (encoding := _exact(problem, tiling, plain, largest)):
                 continue
-            options, pieces = problem.panels(call, encoding, 1024), math.prod(tiling.pieces)
+            options, pieces = (
+                problem.panels(call, encoding, 1024),
+                math.prod(tiling.pieces + tiling.plain_taps),
+            )
             usual = min(
                 options, key=lambda each: each.cycles(840, pieces * each.steps(each.channels))
             )
@@ -55,7 +58,8 @@ class Winograd:
     def runs(self) -> tuple[int, int]:
         """How many runs of consecutive inputs a product sums over, and their length."""
         pieces, channels = math.prod(self.tiling.pieces), self.panels.channels
-        return (1, pieces * channels) if self.panels.groups == 1 else (pieces, channels)
+        taps = math.prod(self.tiling.plain_taps)
+        return (taps, pieces * channels) if self.panels.groups == 1 else (taps * pieces, channels)
 
     def schedule(self, call: Call) -> Schedule:
         problem, panels, block, isa = self.problem, self.panels, self.block, call.isa
@@ -64,13 +68,14 @@ class Winograd:
         steps = self.runs[0] * panels.steps(self.runs[1])
         pixel_bytes = problem.channels * np.dtype(panels.tile.dot.x).itemsize
         staged = math.prod(block.staged_shape) * pixel_bytes
-        spreading = 2.5 * tiles * points * pieces * math.ceil(pixel_bytes / isa.vector_bytes)
+        spread = math.prod(self.tiling.plane_shape(block)) * points * pieces
+        spreading = 2.5 * spread * math.ceil(pixel_bytes / isa.vector_bytes)
         products = points * (
             panels.cycles(tiles, steps) + 2 * tiles * math.ceil(features / isa.lanes)
         )
         finishing = block.pixels * (cycles_per_element(problem.program, isa.lanes) * features)
-        footprint = staged + tiles * points * (
-            pieces * pixel_bytes + 4 * min(features, _CHUNK_FEATURES)
+        footprint = (
+            staged + spread * pixel_bytes + 4 * tiles * points * min(features, _CHUNK_FEATURES)
         )
         work = staged / 16 + spreading + (products + finishing) / self.parts
         work *= 1 + 0.05 * crowding(4 * footprint)
@@ -88,24 +93,20 @@ class Winograd:
         # Operands of an unsigned step are raised to fit, so its sums start from minus that part.
         offset = 128 * (tile.dot.x == np.uint8)
         initial = call.input(-offset * self._point_sums()) if offset else None
-        reduction = panels.reduction(code, np.arange(runs) * problem.channels, length)
 
         tiles, chunks = tiling.count(block), panels.chunks(_CHUNK_FEATURES, self.parts)
         stride, rows = max(chunks.widths), math.ceil(tiles / tile.rows) * tile.rows
-        inputs = Planes(call, tile.dot.x, points, rows, math.prod(tiling.pieces) * problem.channels)
+        channels = math.prod(tiling.pieces) * problem.channels
+        inputs = Planes(call, tile.dot.x, points, math.prod(tiling.plane_shape(block)), channels)
+        firsts, taps = (each * channels for each in tiling.plane_rows(block))
+        starts = code.table(np.pad(firsts, (0, tile.rows), "edge"))
+        pieces = np.arange(runs // len(taps)) * problem.channels
+        reduction = panels.reduction(code, np.add.outer(taps, pieces).ravel(), length)
         products = Planes(call, bias.element, points, rows, stride)
         # Outputs that overhang the block go to one more row.
         sums = call.scratch(bias.element, block.pixels + 1, stride)
         places = code.table(tiling.pixels(block) % (block.pixels + 1) * stride)
         epilogue = problem.epilogue(call, [block.pixels], chunks.widths)
-
-        def multiply(x: Pointer, own: Pointer, start: Pointer | None, target: Pointer) -> None:
-            count, pitch, step = map(code.argument, (rows, inputs.row_stride, stride))
-            with code.subroutine():
-                for row in code.times(count, tile.rows):
-                    addresses = [x + (row + n) * pitch for n in range(tile.rows)]
-                    starts = [start] * tile.rows if start else None
-                    tile.multiply(addresses, own, reduction, starts, target + row * step, step)
 
         origin, outputs = block.origin(call.task % block.count), tiling.total("outputs")
         tiling.spread("inputs", staging, staging.stage(origin), inputs, offset)
@@ -116,7 +117,8 @@ class Winograd:
                     own = weights + (point * panel_count + panel) * panel_size
                     target = products.at(point, 0) + (feature - chunk.first_feature)
                     start = initial and initial + point * features + feature
-                    multiply(inputs.at(point, 0) + group, own, start, target)
+                    x, first = inputs.at(point, 0) + group, start and (lambda _, at=start: at)
+                    tile.sweep(x, starts, tiles, own, reduction, first, target, stride)
             for row in code.times(tiles):
                 for column in code.cover(chunk.width, lanes):
                     source = products.at(0, row) + column
@@ -145,7 +147,7 @@ class Winograd:
     def _point_sums(self) -> Any:
         """The sum of each feature's transformed weights, as `(points, features)`."""
         kernel = self.tiling.split(self.problem.kernel, self.problem.axes)
-        sums = kernel.sum((1, 2), np.int32)
+        sums = kernel.sum((1, 2, 3), np.int32)
         return namespace(sums).matmul(self.tiling.kernel_matrix().astype(np.int32), sums)
 
     def _unscale(self, value: Value) -> Value:
