@@ -1,6 +1,5 @@
 """The kernel primitive under `vmap`."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,35 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import batching
 
-from qjax.kernels.primitive import Kernel, kernel_p
-
-
-@dataclasses.dataclass(frozen=True)
-class Batch:
-    """The first axis of a kernel's work, along which examples are independent.
-
-    Attributes:
-        separable: The operands that may differ from one example to the next.
-        spanning: Those of them that have the axis.
-    """
-
-    rank: int
-    size: int
-    separable: list[int]
-    spanning: list[int]
-
-    @classmethod
-    def of(cls, kernel: Kernel, shapes: Sequence[tuple[int, ...]]) -> "Batch | None":
-        """`None` if the only axis is the channels', or if a table differs by example."""
-        own, others = kernel.split(range(len(shapes)))
-        shape = shapes[0] if own else jnp.broadcast_shapes(*kernel.program.lane_shapes(shapes))
-        rank, tables = len(shape), [others[n - bool(own)] for n in kernel.program.tables]
-        if rank < 2 or any(len(shapes[n]) > rank and shapes[n][0] > 1 for n in tables):
-            return None
-        inputs = list(own[: kernel.source.batched]) if kernel.source else []
-        lanes = [n for n in others if n not in tables]
-        spanning = [n for n in lanes if len(shapes[n]) == rank and shapes[n][0] != 1]
-        return cls(rank, shape[0], inputs + lanes, inputs + spanning)
+from qjax.kernels.primitive import Batch, Kernel, kernel_p
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[Any], *, kernel: Kernel) -> tuple[Any, Any]:

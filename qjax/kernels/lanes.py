@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from qjax.arrays import namespace
+from qjax.explicit import gather
 
 LANE_FUNCTIONS: dict[str, Callable[..., jax.Array]] = {}
 
@@ -111,7 +112,7 @@ def signs(words: Any, count: int, axis: int = -1) -> Any:
 @_lane_function
 def take(table: jax.Array, index: jax.Array) -> jax.Array:
     """`table[index]` for a 1-D table; an index outside it takes the nearest end."""
-    return table[jnp.clip(index.astype(jnp.int32), 0, len(table) - 1)]
+    return gather(table, jnp.clip(index.astype(jnp.int32), 0, len(table) - 1))
 
 
 @_lane_function
@@ -124,9 +125,10 @@ def count_reached(thresholds: jax.Array, x: jax.Array) -> jax.Array:
     *leading, length = thresholds.shape
     flat = thresholds.reshape(-1)
     row: Any = jnp.arange(0, flat.size, length, dtype=jnp.int32).reshape(leading)
-    count = jnp.zeros(jnp.broadcast_shapes(x.shape, tuple(leading)), jnp.int32)
+    x, row = jnp.broadcast_arrays(x, row)
+    count = jnp.zeros_like(x, jnp.int32)
     for level in reversed(range(length.bit_length())):
         candidate = jnp.minimum(count + (1 << level), length)
-        reached = x >= flat.at[row + candidate - 1].get(mode="promise_in_bounds")
+        reached = x >= gather(flat, row + candidate - 1)
         count = jnp.where(reached, candidate, count)
     return count

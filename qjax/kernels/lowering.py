@@ -8,8 +8,7 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
-from qjax.kernels.batching import Batch
-from qjax.kernels.primitive import Kernel, kernel_p
+from qjax.kernels.primitive import Batch, Kernel, kernel_p
 from qjax.kernels.sharding import lower_by_shards
 
 

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
+from qjax.explicit import by_batch, is_sharded, replicated
 from qjax.kernels.lanes import signs
 from qjax.kernels.program import Program
 from qjax.kernels.sources import Conv, KernelGradient, Source
@@ -48,7 +49,15 @@ class Kernel:
 
     def bind(self, *operands: Any) -> list[jax.Array]:
         """Runs the kernel on the source's operands followed by the program's other ones."""
-        return kernel_p.bind(*operands, kernel=self)
+        return kernel_p.bind(*self._alike(operands), kernel=self)
+
+    def _alike(self, operands: Sequence[Any]) -> Sequence[Any]:
+        """The operands with their explicit shardings reduced to one split of the batch."""
+        if not is_sharded(operands):
+            return operands
+        batch = Batch.of(self, [jnp.shape(each) for each in operands])
+        split = by_batch({n: operands[n] for n in batch.spanning} if batch else {})
+        return [split[n] if n in split else replicated(each) for n, each in enumerate(operands)]
 
     def split(self, operands: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
         """The source's operands and the program's."""
@@ -80,6 +89,34 @@ class Kernel:
         results = self.program(*([(evaluate or self.source)(*own)] if self.source else []), *others)
         kept = len(results) - self.summed
         return results[:kept] + [each.sum(tuple(range(each.ndim - 1))) for each in results[kept:]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """The first axis of a kernel's work, along which examples are independent.
+
+    Attributes:
+        separable: The operands that may differ from one example to the next.
+        spanning: Those of them that have the axis.
+    """
+
+    rank: int
+    size: int
+    separable: list[int]
+    spanning: list[int]
+
+    @classmethod
+    def of(cls, kernel: Kernel, shapes: Sequence[tuple[int, ...]]) -> "Batch | None":
+        """`None` if the only axis is the channels', or if a table differs by example."""
+        own, others = kernel.split(range(len(shapes)))
+        shape = shapes[0] if own else jnp.broadcast_shapes(*kernel.program.lane_shapes(shapes))
+        rank, tables = len(shape), [others[n - bool(own)] for n in kernel.program.tables]
+        if rank < 2 or any(len(shapes[n]) > rank and shapes[n][0] > 1 for n in tables):
+            return None
+        inputs = list(own[: kernel.source.batched]) if kernel.source else []
+        lanes = [n for n in others if n not in tables]
+        spanning = [n for n in lanes if len(shapes[n]) == rank and shapes[n][0] != 1]
+        return cls(rank, shape[0], inputs + lanes, inputs + spanning)
 
 
 kernel_p = Primitive("qjax_kernel")

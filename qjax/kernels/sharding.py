@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
@@ -26,6 +27,8 @@ def lower_by_shards(
     axes = ctx.module_context.axis_context
     batch = ctx.avals_in[batched[0]].shape[0]
     shards = math.gcd(batch, axes.num_devices)
+    # The partitioner wants devices to describe shardings with, and any will do.
+    devices = tuple(jax.devices("cpu")[: axes.num_devices])
     each_shard = jax.vmap(run, tuple(0 if n in batched else None for n in range(len(operands))))
 
     def partition(mesh: Any, arguments: Any, results: Any) -> Any:
@@ -34,7 +37,14 @@ def lower_by_shards(
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
                 return each_shard(*arrays)
 
-        return mesh, on_one_device, *jax.tree.map(lambda each: each.sharding, (results, arguments))
+        # XLA proposes shardings, and reshards to the ones returned. Only `shard` may stay split.
+        proposed = (*results, *(arguments[n] for n in batched))
+        grid = max(
+            (_grid(each, devices, shards) for each in proposed), key=lambda m: m.shape["shard"]
+        )
+        split, whole = (jax.NamedSharding(grid, spec) for spec in (jax.P("shard"), jax.P()))
+        inputs = tuple(split if n in batched else whole for n in range(len(arguments)))
+        return mesh, on_one_device, [split] * len(results), inputs
 
     def whole(*arrays: jax.Array) -> list[jax.Array]:
         # A host callback's result is on one device, which the partitioner cannot describe.
@@ -61,8 +71,6 @@ def lower_by_shards(
             each.sum(0) for each in results[kept:]
         ]
 
-    # The partitioner wants devices to describe shardings with, and any will do.
-    devices = tuple(jax.devices("cpu")[: axes.num_devices])
     module = ctx.module_context.replace(
         axis_context=dataclasses.replace(axes, device_assignment=devices)
     )
@@ -74,6 +82,16 @@ def lower_by_shards(
         )
         ctx = ctx.replace(module_context=module, avals_in=avals_in, avals_out=avals_out)
         return mlir.lower_fun(whole)(ctx, *operands)
+
+
+def _grid(array: jax.ShapeDtypeStruct, devices: Sequence[Any], shards: int) -> jax.sharding.Mesh:
+    """A mesh whose axis `shard` splits the array's first axis as its sharding does, if one can."""
+    shape = (len(devices),) * array.ndim
+    count = math.gcd(shards, len(devices) // array.sharding.shard_shape(shape)[0])
+    indices = array.sharding.devices_indices_map(shape)
+    inner = next((n for n, device in enumerate(devices) if indices[device][0].start), 1)
+    grid = np.reshape(devices, (-1, count, math.gcd(inner, len(devices) // count)))
+    return jax.sharding.Mesh(grid, ("outer", "shard", "inner"))
 
 
 def _factors(name: str, rank: int, is_sharded: bool) -> list[str]:

@@ -10,6 +10,7 @@ from flax import nnx
 from jax import lax
 
 from qjax import targets
+from qjax.explicit import by_batch, replicated
 from qjax.formats import Format
 from qjax.layers import watch
 from qjax.layers.quantizer import Quantizer
@@ -118,12 +119,13 @@ class Layer(nnx.Module):
                     f"{self.label} takes QArrays, got {type(x).__name__}; "
                     f"put a qjax.layers.Quantize before it"
                 )
+        inputs = by_batch(inputs)
         if is_recording.value:
             return record(self, tuple(map(detached, inputs)))
         is_frozen = self.use_running_average if use_running_average is None else use_running_average
         if (watcher := watch.current.value) is None:
             return self._advance(inputs, bool(is_frozen))
-        real = self.real_of(*inputs)
+        real = replicated(self).real_of(*inputs)
         real = self.output.activate(real) if self.output else real
         result = (
             self._advance(inputs, bool(is_frozen))
@@ -154,6 +156,7 @@ class Layer(nnx.Module):
 @functools.partial(jax.jit, static_argnums=2)
 def _forward(layer: Layer, inputs: tuple[Any, ...], is_frozen: bool) -> tuple[QArray, list[Any]]:
     """Jitted so that eager calls compile once. `layer` is a copy, so its updates are returned."""
+    layer = replicated(layer)
     layer.use_running_average = is_frozen
     with jax.named_scope(type(layer).__name__):
         result = layer.forward(*inputs)

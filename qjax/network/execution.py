@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import jax
 
 from qjax import kernels
+from qjax.explicit import by_batch, replicated
 from qjax.network.graph import Node, needed
 
 
@@ -13,7 +14,7 @@ def execute(
     nodes: Sequence[Node], feeds: Mapping[str, jax.Array], names: Sequence[str]
 ) -> tuple[jax.Array, ...]:
     """Computes the named tensors from those in `feeds`."""
-    values = dict(feeds)
+    nodes, values = replicated(nodes), by_batch(dict(feeds))
     for chain in _chains(needed(nodes, names, feeds), names):
         with jax.named_scope(type(chain[0].step).__name__):
             values[chain[-1].output.name] = _run(chain, values)

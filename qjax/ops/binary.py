@@ -9,6 +9,7 @@ import numpy as np
 
 from qjax import kernels
 from qjax.arrays import Array, as_array, namespace
+from qjax.explicit import by_batch, replicated, takes_any_sharding
 from qjax.formats import BIPOLAR
 from qjax.ops.conv import conv, spatial_shapes
 from qjax.ops.quantize import quantize
@@ -47,6 +48,7 @@ class PackedBits:
         return self.words.ndim
 
 
+@takes_any_sharding
 def pack_bits(x: Array | QArray) -> PackedBits:
     """Packs the last axis. `x >= 0` and `True` are +1; unsigned integers are refused.
 
@@ -64,7 +66,7 @@ def pack_kernel(kernel: Array | QArray) -> PackedBits:
         >>> ops.pack_kernel(np.ones((3, 3, 20, 5))).words.shape
         (3, 3, 3, 5)
     """
-    return _pack("kernel", kernel, -2)
+    return _pack("kernel", replicated(kernel), -2)
 
 
 def unpack_bits(bits: PackedBits) -> Array:
@@ -76,9 +78,11 @@ def unpack_bits(bits: PackedBits) -> Array:
     """
     if not isinstance(bits, PackedBits):
         raise TypeError(f"bits must come from pack_bits or pack_kernel, got {type(bits).__name__}")
-    return kernels.signs(bits.words, bits.channels, bits.axis)
+    words = by_batch(bits.words) if bits.axis == -1 else replicated(bits.words)
+    return kernels.signs(words, bits.channels, bits.axis)
 
 
+@takes_any_sharding
 def binarize(x: Array, thresholds: Any = 0, mask: Any = True) -> PackedBits:
     """OpenVINO's last post-op: `(x > thresholds) == mask`, packed. The comparison is strict.
 
@@ -112,6 +116,7 @@ def _binarize(x: jax.Array, thresholds: jax.Array, mask: jax.Array) -> PackedBit
     return pack_bits((x > thresholds) == mask)
 
 
+@takes_any_sharding
 def binary_conv(
     bits: PackedBits | QArray | Array,
     packed_kernel: PackedBits | QArray | Array,

@@ -11,6 +11,7 @@ from jax import lax
 
 from qjax import kernels
 from qjax.arrays import Array, as_array, is_integer, is_traced, require_within
+from qjax.explicit import replicated, takes_any_sharding
 from qjax.formats import Format, Int, reach_of
 from qjax.ops.quantize import quantize
 from qjax.qarray import Grid, QArray, real_values, with_gradient_of
@@ -62,6 +63,7 @@ def sign(x: Array | QArray, estimator: Estimator = clipped) -> jax.Array:
     return _estimated(jnp.where(x >= 0, 1, -1).astype(x.dtype), x, estimator)
 
 
+@takes_any_sharding
 def ternarize(x: Array | QArray, threshold: Any = 0.5, estimator: Estimator = clipped) -> jax.Array:
     """+1 where `x > threshold`, -1 where `x < -threshold`, else 0, as floats.
 
@@ -100,7 +102,7 @@ def quantize_a2q(
         >>> ops.quantize_a2q(kernel, grid, accumulator_bits=16, x_format=x_format).codes.tolist()
         [[64, 10], [-64, 20]]
     """
-    rounded = quantize(kernel, grid)
+    rounded = quantize(replicated(kernel), grid)
     format, axes = grid.format, tuple(range(rounded.ndim - 1))
     if not (isinstance(format, Int) and format.signed):
         raise ValueError(f"grid.format must be a signed qjax.Int, got {format}")

@@ -11,6 +11,7 @@ from jax import lax
 
 from qjax import kernels
 from qjax.arrays import Array, as_array, as_integers, is_integer, is_traced, require_within
+from qjax.explicit import takes_any_sharding
 from qjax.formats import INT32, Format, format_of
 from qjax.kernels import then
 from qjax.ops.binary import PackedBits
@@ -21,6 +22,7 @@ from qjax.qarray import Grid, QArray, with_gradient_of
 from qjax.window import Padding, Sizes, Window
 
 
+@takes_any_sharding
 def max_pool(
     x: Array | QArray | PackedBits,
     window_shape: Sizes,
@@ -63,6 +65,7 @@ def max_pool(
     )
 
 
+@takes_any_sharding
 def sum_pool(
     x: Array | QArray,
     window_shape: Sizes,
@@ -94,6 +97,7 @@ def sum_pool(
     return then(epilogue, _float_sums(x, window).astype(x.dtype))
 
 
+@takes_any_sharding
 def avg_pool(
     x: Array | QArray,
     window_shape: Sizes,

@@ -11,6 +11,7 @@ from jax import lax
 
 from qjax import kernels, targets
 from qjax.arrays import Array, as_array, as_integers, is_integer, is_traced, namespace, on_host
+from qjax.explicit import replicated, takes_any_sharding
 from qjax.formats import INT8, Int, format_of
 from qjax.ops.fixed_point import round_away
 from qjax.ops.functions import RealFunction, on_device, on_numpy
@@ -62,6 +63,7 @@ def make_lut(function: RealFunction, in_grid: Grid, out_grid: Grid, *, rule: str
     return on_host(functools.partial(_build, function, rule), in_grid, out_grid)
 
 
+@takes_any_sharding
 def lookup(x: Array, table: Array) -> jax.Array:
     """Takes codes through a table from `make_lut`, interpolating for int16 as LiteRT does.
 
@@ -93,7 +95,7 @@ def pack_lut(table: Array, *, borrow: bool = False) -> Array:
         >>> hex(ops.pack_lut(np.arange(-3, 1023, 2, dtype=np.int16))[0])
         '0x2fffd'
     """
-    table = as_integers("table", table)
+    table = replicated(as_integers("table", table))
     if table.shape != (513,):
         raise ValueError(f"table must have shape (513,), got {table.shape}")
     table = namespace(table).asarray(table, np.int32)
@@ -101,6 +103,7 @@ def pack_lut(table: Array, *, borrow: bool = False) -> Array:
     return ((table[1:] - table[:-1] << 16) + base).astype(np.uint32)
 
 
+@takes_any_sharding
 def apply_lut(x: QArray, function: RealFunction, out_grid: Grid, *, rule: str) -> QArray:
     """`function` of a `QArray` by table, with the gradient of the real function.
 
@@ -126,6 +129,7 @@ def apply_lut(x: QArray, function: RealFunction, out_grid: Grid, *, rule: str) -
     )
 
 
+@takes_any_sharding
 def lut_exp(
     x: Array | QArray,
     in_scale: Any,

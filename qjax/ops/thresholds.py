@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from qjax import kernels
 from qjax.arrays import Array, as_array, as_integers, is_integer, is_traced, namespace
+from qjax.explicit import gather, takes_any_sharding
 from qjax.formats import INT32, Format
 from qjax.qarray import QArray, real_values, with_gradient_of
 
@@ -19,6 +20,7 @@ from qjax.qarray import QArray, real_values, with_gradient_of
 _UNROLLED = 32
 
 
+@takes_any_sharding
 def multithreshold(
     x: Array | QArray,
     thresholds: Array,
@@ -214,7 +216,7 @@ def _interpolate(x: jax.Array, thresholds: jax.Array, scale: Any, bias: Any) -> 
     gap = jnp.where(gap > 0, gap, 2)
     knots = jnp.concatenate([knots[..., :1] - gap, knots, knots[..., -1:] + gap], -1)
     row = jnp.arange(0, knots.size, length + 2).reshape(knots.shape[:-1])
-    left, right = (knots.reshape(-1)[row + count + side] for side in (0, 1))
+    left, right = (gather(knots.reshape(-1), row + count + side) for side in (0, 1))
     is_inside = (left <= x) & (x <= right) & (right - left < jnp.inf) & (left < right)
     rise = jnp.where(is_inside, x - left, 0) / jnp.where(is_inside, right - left, 1)
     line = jnp.where(is_inside, count - 0.5 + rise, -1)
