@@ -15,8 +15,6 @@ from qjax.kernels.cpu.ir import ADDRESS, Code, Pointer
 from qjax.kernels.cpu.isa import InstructionSet
 from qjax.kernels.cpu.threads import MOST_WORKERS
 
-# Waking a thread costs about this many cycles, so each one must have more than that to do.
-WAKE_CYCLES = 5000
 _TASK_CYCLES = 300
 _TASKS_PER_WORKER = 8
 CACHE_BYTES = 512 * 1024  # A core's own cache, on the small side.
@@ -42,7 +40,12 @@ class Call:
     """A generator declares buffers here and writes the body of a task into `code`.
 
     Tasks are numbered from zero and may run in any order, on any thread.
+
+    Attributes:
+        wake_cycles: What it costs to bring in a thread, so each one must have more than that to do.
     """
+
+    wake_cycles = 5000
 
     def __init__(self, isa: InstructionSet) -> None:
         self.isa, self.cores = isa, min(count_cores(), MOST_WORKERS)
@@ -73,9 +76,9 @@ class Call:
     def schedule(self, tasks: int, cycles: float) -> Schedule:
         """The quickest way to run `tasks` tasks of `cycles` each."""
         cycles += _TASK_CYCLES
-        workers = max(1, min(self.cores, tasks, int(tasks * cycles // WAKE_CYCLES)))
+        workers = max(1, min(self.cores, tasks, int(tasks * cycles // self.wake_cycles)))
         # Threads never start or end quite together.
-        shared = (math.ceil(tasks / workers) + 0.2) * cycles + WAKE_CYCLES / 2
+        shared = (math.ceil(tasks / workers) + 0.2) * cycles + self.wake_cycles / 2
         return min(Schedule(tasks * cycles, 1), Schedule(shared, workers))
 
     def divide(self, cycles: float) -> tuple[int, int]:

@@ -17,7 +17,7 @@ import numpy as np
 from qjax import jaxprs
 from qjax.arrays import Array, is_traced
 from qjax.kernels import cpu
-from qjax.kernels.cpu import isa, runtime
+from qjax.kernels.cpu import isa, runtime, threads
 from qjax.kernels.cpu.call import CACHE_BYTES, Call, Schedule, crowding
 from qjax.kernels.cpu.ir import ADDRESS, INDEX, Pointer
 from qjax.kernels.sources import Conv
@@ -26,8 +26,9 @@ from qjax.kernels.sources import Conv
 _SHARED_CYCLES, _STAGE_CYCLES = 3000, 200
 # A slice has a power of this many examples, so that few versions of the code serve all batches.
 _GROWTH = 4
-# A kernel that is cut up for this many threads runs about as well on one.
-_FEW_CORES = 4
+# Kernels that are cut up for few threads run about as well on one. A long chain, whose code takes
+# long to generate, therefore uses those of a batch of one for its slices too.
+_FEW_CORES, _LONG_CHAIN = 4, 20
 
 
 @dataclasses.dataclass(eq=False)
@@ -84,6 +85,8 @@ class Link:
 class _Stage(Call):
     """A kernel for `size` examples and `cores` threads, which the chain's task calls."""
 
+    wake_cycles = 2000  # The threads are already there.
+
     def __init__(self, link: Link, arrays: Arrays, size: int, cores: int) -> None:
         super().__init__(isa.supported()[0])
         self.cores = cores
@@ -114,7 +117,9 @@ class Chain:
         """Adds the kept tensors to `arrays`."""
         call, kernels = Call(isa.supported()[0]), [link for link in self.links if link.kernel]
         size, workers, sharers = _choose_slices(call, kernels, batch)
-        cores = call.cores if size == 1 and call.cores <= _FEW_CORES else sharers
+        cores = sharers
+        if size == 1 and call.cores <= _FEW_CORES and len(kernels) > _LONG_CHAIN:
+            cores = _choose_slices(call, kernels, 1)[2]
         stages = [self._stage(link, arrays, size, cores) for link in kernels]
         if not all(stage.is_generated for stage in stages):
             for link in self.links:
@@ -160,23 +165,15 @@ def _call_stages(
     for index in code.times(len(flat)):
         (addresses + index).store(starts[which[index]] + offsets[index])
 
-    functions = code.stack(ADDRESS, len(stages))
-    for n, stage in enumerate(stages):
-        (functions + n).store(code.link(stage.code.module))
     firsts = itertools.accumulate(map(len, places), initial=0)
     rows = [
-        (first, stage.tasks, min(stage.workers, sharers), stage.scratch_bytes)
+        threads.Stage(first, stage.tasks, min(stage.workers, sharers))
         for first, stage in zip(firsts, stages, strict=False)
     ]
-    table, scratch = (
-        code.table(rows, INDEX),
-        call.scratch(np.uint8, max(n * s for *_, n, s in rows)),
-    )
-    for index in code.times(len(stages)):
-        first, tasks, most, share = (table[index * 4 + field] for field in range(4))
-        runtime.share_tasks(
-            call.buffers, functions[index], addresses + first, tasks, most, scratch, share
-        )
+    # Each thread keeps to the same scratch memory, which its cache then holds.
+    share, tasks = max(each.scratch_bytes for each in stages), [each.code.module for each in stages]
+    scratch = call.scratch(np.uint8, max(row.workers for row in rows), share)
+    runtime.run(call.buffers, threads.Job.of(rows, tasks, addresses, scratch, share))
 
 
 def _place(
@@ -223,8 +220,9 @@ def _choose_slices(call: Call, links: Sequence[Link], batch: int) -> tuple[int, 
     weights = {n: k.inputs[1] for n, k in enumerate(links) if isinstance(k.kernel.source, Conv)}
     products = sum(each.size * math.prod(shapes[n][:-1]) for n, each in weights.items())
     elements = sum(map(math.prod, shapes))
-    work = (products / 3 + 6 * elements) / call.isa.lanes
-    weight_bytes = 2 * sum(each.size for each in weights.values())
+    per_product = min(dot.cycles / dot.depth for dot in call.isa.dots if dot.total == np.int32)
+    work = (products * per_product + 5 * elements) / call.isa.lanes
+    weight_bytes = sum(each.size for each in weights.values())
     streaming = weight_bytes / (48 if weight_bytes > CACHE_BYTES else 128)
     largest = max(each.outputs[0].nbytes for each in links)
 
@@ -242,7 +240,7 @@ def _choose_slices(call: Call, links: Sequence[Link], batch: int) -> tuple[int, 
     def sharing(size: int) -> float:
         # A shared kernel ends with some threads idle.
         each = 1.1 * (cycles(size) + streaming) / call.cores + len(links) * _SHARED_CYCLES
-        return math.ceil(batch / size) * each
+        return math.ceil(batch / size) * (each + call.wake_cycles)
 
     powers = [n for power in range(7) if (n := _GROWTH**power) <= batch]
     sizes = [*powers, *(n for n in (batch, math.ceil(batch / call.cores)) if n <= _GROWTH**6)]

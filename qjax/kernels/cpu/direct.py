@@ -56,7 +56,7 @@ class Problem:
         # They come from afar on a thread's first task, or on all if they do not stay in its cache.
         stay = weights / parts + others <= CACHE_BYTES
         misses = min(1, call.cores / (blocks * parts)) if stay else 1
-        cycles, workers = call.schedule(blocks * parts, work + misses * weights / parts / 24)
+        cycles, workers = call.schedule(blocks * parts, work + misses * weights / parts / 40)
         # XLA packs weights that are not constants again on each call.
         return Schedule(cycles + (0 if self.conv.constant else 0.5 * weights), workers)
 
@@ -90,7 +90,7 @@ def refine(
             yield plan(panels, block, parts)
 
     rough = sorted((p for b in blocks for p in cuts(usual, b)), key=lambda p: p.schedule(call))
-    for panels, each in itertools.product(options, rough[:3]):
+    for panels, each in itertools.product(options, rough[:4]):
         yield plan(panels, each.block, min(each.parts, len(panels.first_features)))
 
 
@@ -178,10 +178,10 @@ class Direct:
         def origin(layer: Index) -> list[Value]:
             return block.origin((call.task % self.stacks * tile.layers + layer) % block.count)
 
-        def initial(first: Value, feature: Value) -> Callable[[Value], Pointer]:
+        def initial(first: Value, feature: Value) -> Pointer | Callable[[Value], Pointer]:
             own = bias + feature
             if kinds is None:
-                return lambda row: own
+                return own
             rows, size = kind_of + (firsts[0] % len(kinds) + first), code.argument(features)
             return lambda row: own + rows[row].astype(np.int64) * size
 

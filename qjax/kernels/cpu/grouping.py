@@ -10,6 +10,7 @@ import jax
 from jax.extend.core import ClosedJaxpr
 
 from qjax import jaxprs
+from qjax.arrays import Array
 from qjax.kernels import cpu
 from qjax.kernels.batching import Batch
 from qjax.kernels.cpu.chain import Arrays, Chain, Link, Tensor
@@ -32,7 +33,7 @@ def follows_inputs(example: ClosedJaxpr) -> bool:
     return all(each.is_batched and each.shape for each in _plan(example).results)
 
 
-def run(*operands: jax.Array, example: ClosedJaxpr) -> list[jax.Array]:
+def run(*operands: jax.Array, example: ClosedJaxpr) -> list[Array]:
     """The results for a batch. Until the end, each tensor has one more axis for it."""
     plan, batch = _plan(example), len(operands[0])
     arrays: Arrays = {tensor: x[:, None] for tensor, x in zip(plan.inputs, operands, strict=True)}

@@ -15,7 +15,7 @@ import numpy as np
 
 from qjax.kernels.cpu import compiler, threads
 from qjax.kernels.cpu.assembly import Module
-from qjax.kernels.cpu.ir import ADDRESS, INDEX, Code, Pointer, Value
+from qjax.kernels.cpu.ir import ADDRESS, BOOL, INDEX, Code, Pointer, Value
 from qjax.kernels.cpu.isa import InstructionSet
 
 _FRAME_EXTENSION, _FRAME_API, _FRAME_CONTEXT = 1, 2, 3
@@ -51,9 +51,14 @@ def register(
     the buffers' addresses, before which lies that of the call frame.
     """
     code = Code(Module(isa.name), "main", [ADDRESS], ADDRESS)
-    arrays = code.stack(ADDRESS, 1 + inputs + len(result_bytes)), code.table(result_bytes, INDEX)
-    arguments = *code.parameters, code.link(task), *arrays, *map(code.constant, (tasks, workers))
-    code.finish(code.call(code.link(_launcher(isa.name)), ADDRESS, 0, *arguments))
+    frame, slots = code.parameters[0], code.stack(ADDRESS, 1 + inputs + len(result_bytes))
+    sizes = code.table(result_bytes, INDEX)
+    with code.when(code.call(code.link(_reader(isa.name)), BOOL, 0, frame, slots, sizes)):
+        buffers, share = slots + 1, result_bytes[-1] // workers
+        scratch = buffers[inputs + len(result_bytes) - 1]
+        job = threads.Job.of([threads.Stage(0, tasks, workers)], [task], buffers, scratch, share)
+        run(buffers, job)
+    code.finish(code.constant(0, ADDRESS))
     with _registering:
         if (name := code.module.name) not in _registered:
             handler = ctypes.CFUNCTYPE(None)(compiler.load(code.module, isa))
@@ -62,46 +67,37 @@ def register(
     return name
 
 
-def share_tasks(buffers: Pointer, task: Pointer, *arguments: Value) -> None:
-    """Within a task that was given `buffers`, spreads other tasks over the threads.
-
-    The arguments are their buffers, their number, the most workers, scratch, and its size for each.
-    """
+def run(buffers: Pointer, job: threads.Job) -> None:
+    """Within a task that was given `buffers`, runs a job on XLA's threads."""
     code = buffers.code
-    share = code.link(_sharer(code.module.target))
-    code.call(share, None, 0, buffers.to(ADDRESS)[-1], task, *arguments)
+    code.call(code.link(_runner(code.module.target)), None, 0, buffers.to(ADDRESS)[-1], *job)
 
 
 @functools.cache
-def _sharer(target: str) -> Module:
-    code = Code(Module(target), "main", [*[ADDRESS] * 3, INDEX, INDEX, ADDRESS, INDEX])
-    frame, task, buffers, tasks, most_workers, *scratch = code.parameters
-    frame, pool_size = frame.to(ADDRESS), code.stack(INDEX, 1)
+def _runner(target: str) -> Module:
+    code = Code(Module(target), "main", [ADDRESS, *threads.JOB_TYPES])
+    frame, job = code.parameters[0].to(ADDRESS), threads.Job(*code.parameters[1:])
+    pool_size = code.stack(INDEX, 1)
     pool_size.store(1)
-    with code.when(most_workers > 1):
+    with code.when(job.workers > 1):
         _call_api(code, frame, _API_COUNT_THREADS, pool_size)
-    workers = pool_size.load().minimum(most_workers)
     borrow = functools.partial(_call_api, code, frame, _API_SCHEDULE)
-    threads.run_tasks(code, borrow, task, buffers, tasks, workers, *scratch)
+    threads.run_job(code, borrow, job._replace(workers=pool_size.load().minimum(job.workers)))
     code.finish()
     return code.module
 
 
 @functools.cache
-def _launcher(target: str) -> Module:
-    code = Code(Module(target), "main", [ADDRESS] * 4 + [INDEX] * 2, ADDRESS)
-    frame, task, slots, result_bytes, tasks, workers = code.parameters
-    frame, buffers, result_bytes = frame.to(ADDRESS), slots.to(ADDRESS) + 1, result_bytes.to(INDEX)
+def _reader(target: str) -> Module:
+    """Lists the frame's and the buffers' addresses, and returns whether there is work to do."""
+    code = Code(Module(target), "main", [ADDRESS] * 3, BOOL)
+    frame, slots = (each.to(ADDRESS) for each in code.parameters[:2])
     _answer_metadata_query(code, frame)
     slots.store(frame)
-
-    inputs = _copy_addresses(frame + _FRAME_ARGUMENTS, buffers)
-    results = _copy_addresses(frame + _FRAME_RESULTS, buffers + inputs)
-    for n in code.range(0, results):
-        _ask_for_huge_pages(buffers[inputs + n], result_bytes[n])
-    scratch = buffers[inputs + results - 1], result_bytes[results - 1] // workers
-    share_tasks(buffers, task, buffers, tasks, workers, *scratch)
-    code.finish(code.constant(0, ADDRESS))
+    results = slots + 1 + _copy_addresses(frame + _FRAME_ARGUMENTS, slots + 1)
+    for n in code.range(0, _copy_addresses(frame + _FRAME_RESULTS, results)):
+        _ask_for_huge_pages(results[n], code.parameters[2].to(INDEX)[n])
+    code.finish(code.constant(True, BOOL))
     return code.module
 
 
@@ -134,7 +130,7 @@ def _answer_metadata_query(code: Code, frame: Pointer) -> None:
             (metadata + 1).store(24)  # The size of the version's struct.
             (metadata + _METADATA_VERSION).store(_API_VERSION[0] | _API_VERSION[1] << 32)
             (metadata + _METADATA_TRAITS).to(np.int32).store(0)
-            code.leave(code.constant(0, ADDRESS))
+            code.leave(code.constant(False, BOOL))
 
 
 def _call_api(code: Code, frame: Pointer, function: int, *fields: Value) -> Any:

@@ -1,10 +1,11 @@
-"""Native code that spreads a call's tasks over the caller and some borrowed threads.
+"""Native code that spreads stages of tasks over the caller and some borrowed threads.
 
 The caller works too, and waits only for tasks that a running thread has claimed, so a pool that is
 full of other callers cannot deadlock it. The job lives on the heap until its last owner is done.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,54 +14,100 @@ from qjax.kernels.cpu.ir import ADDRESS, INDEX, Code, Pointer, Value, Variable
 
 MOST_WORKERS = 256
 
-# A job is a header and then one task counter for each worker, each on a cache line of its own.
-_TASK, _BUFFERS, _TASKS, _WORKERS, _SCRATCH, _SCRATCH_BYTES = range(6)
-_OWNERS, _JOINED, _DONE, _COUNTERS, _LINE = 8, 9, 16, 24, 8
+# A job is a header and then, for each stage, a count of finished tasks and one of claimed tasks for
+# each worker. Each count has a cache line of its own.
+_OWNERS, _JOINED, _COUNTS, _LINE = 8, 9, 16, 8
 
-# A thread that has helped waits some microseconds at a mailbox for the next layer's job, which is
+# A thread that has helped waits some microseconds at a mailbox for the next call's job, which is
 # ten times as quick as the pool's queue. A mailbox holds one of these, or a job's address.
 _NOBODY, _WAITING = 0, 1
-_PATIENCE = 30_000
+_PATIENCE = 50_000
 
 
-def run_tasks(
-    code: Code,
-    borrow: Callable[[Pointer, Pointer], Value],
-    task: Pointer,
-    buffers: Pointer,
-    tasks: Value,
-    workers: Value,
-    scratch: Pointer,
-    scratch_bytes: Value,
-) -> None:
+class Stage(NamedTuple):
+    """Tasks that start once all those of the stage before are done.
+
+    Attributes:
+        first: Where its buffers start in the list of addresses.
+    """
+
+    first: int
+    tasks: int
+    workers: int
+
+
+class Job(NamedTuple):
+    """What to run. A late thread reads only `stages`, which therefore outlives the call.
+
+    Attributes:
+        stages: A table of `count` rows of `Stage`.
+        functions: The address of each stage's task.
+        scratch: Memory with `scratch_bytes` for each worker.
+    """
+
+    stages: Pointer
+    functions: Pointer
+    addresses: Pointer
+    scratch: Pointer
+    scratch_bytes: Value
+    count: Value
+    workers: Value
+
+    @classmethod
+    def of(
+        cls,
+        stages: Sequence[Stage],
+        tasks: Sequence[Module],
+        addresses: Pointer,
+        scratch: Pointer,
+        scratch_bytes: int,
+    ) -> "Job":
+        code = addresses.code
+        functions = code.stack(ADDRESS, len(tasks))
+        for n, task in enumerate(tasks):
+            (functions + n).store(code.link(task))
+        sizes = (scratch_bytes, len(stages), max(stage.workers for stage in stages))
+        return cls(
+            code.table(stages, INDEX), functions, addresses, scratch, *map(code.constant, sizes)
+        )
+
+    def stage(self, number: Value) -> list[Value]:
+        return [self.stages.to(INDEX)[number * len(Stage._fields) + n] for n in range(3)]
+
+    def run_task(self, stage: Value, task: Value, worker: Value) -> None:
+        buffers = self.addresses.to(ADDRESS) + self.stage(stage)[0]
+        scratch = self.scratch + worker * self.scratch_bytes
+        task.code.call(self.functions.to(ADDRESS)[stage], None, 0, buffers, task, scratch)
+
+
+JOB_TYPES = (*[ADDRESS] * 4, *[INDEX] * 3)
+
+
+def run_job(code: Code, borrow: Callable[[Pointer, Pointer], Value], job: Job) -> None:
     """Emits code that runs every task. `borrow(function, job)` queues a call, or returns true."""
     mailboxes = code.table(np.full(MOST_WORKERS * _LINE, _NOBODY), INDEX, writable=True)
     work = _define_work(code.module)
     helper = _define_helper(code.module, work, mailboxes)
 
-    place = Variable(code.constant(0))
-    with code.when(workers > 1):
-        size = workers * _LINE + _COUNTERS
-        place.value = code.call("calloc", ADDRESS, 0, size, code.constant(8)).number
-    job = Pointer.at(place.value, INDEX)
-    with code.when(is_alone := job.equals(0)):
-        for n in code.range(0, tasks):
-            code.call(task, None, 0, buffers, n, scratch)
+    address = Variable(code.constant(0))
+    with code.when(job.workers > 1):
+        size = job.count * (job.workers + 1) * _LINE + _COUNTS
+        address.value = code.call("calloc", ADDRESS, 0, size, code.constant(8)).number
+    shared = Pointer.at(address.value, INDEX)
+    with code.when(is_alone := shared.equals(0)):
+        for stage in code.times(job.count):
+            for task in code.range(0, job.stage(stage)[1]):
+                job.run_task(stage, task, code.constant(0))
     with code.when(~is_alone):
-        for field, value in enumerate((task, buffers, tasks, workers, scratch, scratch_bytes)):
-            (job + field).store(value)
-        (job + _OWNERS).store(workers)
-        for worker in code.range(1, workers):
-            is_taken = (mailboxes + worker * _LINE).replace(_WAITING, job.number)
-            with code.when(~is_taken), code.when(borrow(helper, job)):
-                (job + _OWNERS).fetch_add(-1)
-        code.call(work, None, 0, job, code.constant(0))
-        spins = Variable(code.constant(0))
-        for _ in code.repeat(lambda: (job + _DONE).acquire() < tasks):
-            spins.value += 1
-            with code.when(spins.value > _PATIENCE):
-                code.call("sched_yield", np.int32, 0)
-        _release(code, job)
+        for field, value in enumerate(job):
+            (shared + field).store(value)
+        (shared + _OWNERS).store(job.workers)
+        for worker in code.range(1, job.workers):
+            is_taken = (mailboxes + worker * _LINE).replace(_WAITING, shared.number)
+            with code.when(~is_taken), code.when(borrow(helper, shared)):
+                (shared + _OWNERS).fetch_add(-1)
+        code.call(work, None, 0, shared, code.constant(0))
+        _release(shared)
 
 
 def _define_helper(module: Module, work: Pointer, mailboxes: Pointer) -> Pointer:
@@ -68,10 +115,10 @@ def _define_helper(module: Module, work: Pointer, mailboxes: Pointer) -> Pointer
     code = Code(module, "helper", [ADDRESS])
     mail = Variable(code.parameters[0].number)
     for _ in code.repeat(lambda: mail.value > _WAITING):
-        job = Pointer.at(mail.value, INDEX)
-        worker = (job + _JOINED).fetch_add(1) + 1
-        code.call(work, None, 0, job, worker)
-        _release(code, job)
+        shared = Pointer.at(mail.value, INDEX)
+        worker = (shared + _JOINED).fetch_add(1) + 1
+        code.call(work, None, 0, shared, worker)
+        _release(shared)
         mail.value = _wait_for_mail(Pointer(code, mailboxes.name, INDEX) + worker * _LINE)
     code.finish()
     return code.address
@@ -94,24 +141,46 @@ def _wait_for_mail(mailbox: Pointer) -> Value:
 def _define_work(module: Module) -> Pointer:
     """A worker starts on its own share, whose data its cache may hold, and then helps others."""
     code = Code(module, "work", [ADDRESS, INDEX])
-    job, worker = code.parameters[0].to(INDEX), code.parameters[1]
-    addresses, tasks, workers = job.to(ADDRESS), job[_TASKS], job[_WORKERS]
-    scratch = addresses[_SCRATCH] + worker * job[_SCRATCH_BYTES]
-    done = Variable(code.constant(0))
-    for turn in code.range(0, workers):
-        share = (worker + turn) % workers
-        start, stop = share * tasks // workers, (share + 1) * tasks // workers
-        counter = job + _COUNTERS + share * _LINE
-        task = Variable(start + counter.fetch_add(1))
-        for _ in code.repeat(lambda task=task, stop=stop: task.value < stop):
-            code.call(addresses[_TASK], None, 0, addresses[_BUFFERS], task.value, scratch)
-            done.value += 1
-            task.value = start + counter.fetch_add(1)
-    (job + _DONE).fetch_add(done.value)
+    shared, worker = code.parameters[0].to(INDEX), code.parameters[1]
+    job = Job(*(shared.to(dtype)[n] for n, dtype in enumerate(JOB_TYPES)))
+    for stage in code.times(job.count):
+        _, tasks, most = job.stage(stage)
+        finished = shared + _COUNTS + stage * (job.workers + 1) * _LINE
+        workers, turn = most.minimum(job.workers), Variable(code.constant(0))
+        is_done = Variable(worker >= workers)
+        for _ in code.repeat(lambda: ~is_done.value):  # noqa: B023  It is called at once.
+            share = (worker + turn.value) % workers
+            start, stop = share * tasks // workers, (share + 1) * tasks // workers
+            count = _take_tasks(job, stage, worker, finished + (share + 1) * _LINE, start, stop)
+            turn.value += 1
+            is_done.value = (finished.fetch_add(count) + count).equals(tasks) | (
+                turn.value >= workers
+            )
+        _wait_until(finished, tasks)
     code.finish()
     return code.address
 
 
-def _release(code: Code, job: Pointer) -> None:
-    with code.when((job + _OWNERS).fetch_add(-1).equals(1)):
-        code.call("free", None, 0, job)
+def _take_tasks(
+    job: Job, stage: Value, worker: Value, claimed: Pointer, start: Value, stop: Value
+) -> Value:
+    """Runs the tasks of a share that nobody has claimed, and returns how many."""
+    task, count = Variable(start + claimed.fetch_add(1)), Variable(stage.like(0))
+    for _ in stage.code.repeat(lambda: task.value < stop):
+        job.run_task(stage, task.value, worker)
+        count.value += 1
+        task.value = start + claimed.fetch_add(1)
+    return count.value
+
+
+def _wait_until(count: Pointer, total: Value) -> None:
+    code, spins = count.code, Variable(total.like(0))
+    for _ in code.repeat(lambda: count.acquire() < total):
+        spins.value += 1
+        with code.when(spins.value > _PATIENCE):
+            code.call("sched_yield", np.int32, 0)
+
+
+def _release(shared: Pointer) -> None:
+    with shared.code.when((shared + _OWNERS).fetch_add(-1).equals(1)):
+        shared.code.call("free", None, 0, shared)

@@ -118,7 +118,7 @@ class Tile:
         count: Index,
         weights: Pointer,
         reduction: Reduction,
-        initial: Callable[[Value], Pointer] | None,
+        initial: Pointer | Callable[[Value], Pointer] | None,
         sums: Pointer,
         stride: int,
         spacing: int = 0,
@@ -133,7 +133,9 @@ class Tile:
                     [x + starts[row] for row in own],
                     weights,
                     reduction,
-                    list(map(initial, own)) if initial else None,
+                    [initial(row) if callable(initial) else initial for row in own]
+                    if initial
+                    else None,
                     sums + first * step,
                     step,
                     layer_step if self.layers > 1 else None,

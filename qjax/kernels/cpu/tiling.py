@@ -223,8 +223,9 @@ class Planes:
         self, call: Call, dtype: Any, points: int, rows: int, channels: int, gap: int = 0
     ) -> None:
         self.row_stride = channels + gap
-        # The extra cache line keeps a tile's points from all falling into one set of the cache.
-        self.plane_stride = rows * self.row_stride + 64 // np.dtype(dtype).itemsize
+        # An odd number of cache lines keeps a tile's points from falling into one set of the cache.
+        line = 64 // np.dtype(dtype).itemsize
+        self.plane_stride = (math.ceil(rows * self.row_stride / line) | 1) * line
         self.start = call.scratch(dtype, points, self.plane_stride)
 
     def at(self, point: Index, row: Index) -> Pointer:

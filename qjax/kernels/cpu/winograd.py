@@ -78,7 +78,8 @@ class Winograd:
             staged + spread * pixel_bytes + 4 * tiles * points * min(features, _CHUNK_FEATURES)
         )
         work = staged / 16 + spreading + (products + finishing) / self.parts
-        work *= 1 + 0.05 * crowding(4 * footprint)
+        work += points * panels.bytes(steps) / self.parts / 80  # Into the first-level cache.
+        work *= 1 + 0.05 * crowding(8 * footprint)
         return problem.schedule(
             call, block.count, self.parts, work, points * panels.bytes(steps), footprint
         )
@@ -117,8 +118,8 @@ class Winograd:
                     own = weights + (point * panel_count + panel) * panel_size
                     target = products.at(point, 0) + (feature - chunk.first_feature)
                     start = initial and initial + point * features + feature
-                    x, first = inputs.at(point, 0) + group, start and (lambda _, at=start: at)
-                    tile.sweep(x, starts, tiles, own, reduction, first, target, stride)
+                    x = inputs.at(point, 0) + group
+                    tile.sweep(x, starts, tiles, own, reduction, start, target, stride)
             for row in code.times(tiles):
                 for column in code.cover(chunk.width, lanes):
                     source = products.at(0, row) + column
