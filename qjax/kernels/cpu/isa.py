@@ -5,9 +5,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import llvmlite.binding as llvm
 import numpy as np
 
+from qjax.kernels.cpu import abi, host
 from qjax.kernels.cpu.ir import Value, join
 
 
@@ -174,11 +174,6 @@ INSTRUCTION_SETS = (
 
 @functools.cache
 def supported() -> tuple[InstructionSet, ...]:
-    """The instruction sets that this CPU runs. The thread pool's code needs POSIX."""
-    if "windows" in llvm.get_process_triple():
-        return ()
-    try:
-        present = llvm.get_host_cpu_features()
-    except RuntimeError:  # LLVM does not know this CPU.
-        return ()
-    return tuple(each for each in INSTRUCTION_SETS if all(map(present.get, each.features)))
+    """The instruction sets that this CPU runs, or none if XLA could not call their kernels."""
+    present = host.features() if abi.version() else set()
+    return tuple(each for each in INSTRUCTION_SETS if present.issuperset(each.features))

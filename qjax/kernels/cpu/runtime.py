@@ -1,7 +1,4 @@
-"""Makes generated tasks callable from XLA, through its foreign function interface.
-
-Offsets are in 8-byte words, from `xla/ffi/api/c_api.h`, whose structs only grow at the end.
-"""
+"""Makes generated tasks callable from XLA, through its foreign function interface."""
 
 import ctypes
 import functools
@@ -13,18 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from qjax.kernels.cpu import compiler, threads
+from qjax.kernels.cpu import abi, compiler, threads
 from qjax.kernels.cpu.assembly import Module
 from qjax.kernels.cpu.ir import ADDRESS, BOOL, INDEX, Code, Pointer, Value
 from qjax.kernels.cpu.isa import InstructionSet
 
-_FRAME_EXTENSION, _FRAME_API, _FRAME_CONTEXT = 1, 2, 3
-_FRAME_ARGUMENTS, _FRAME_RESULTS = 5, 10
-_LIST_SIZE, _LIST_BUFFERS, _BUFFER_DATA = 2, 4, 3
-_EXTENSION_TYPE, _EXTENSION_METADATA, _METADATA_TYPE = 1, 3, 1
-_METADATA_VERSION, _METADATA_TRAITS, _API_VERSION = 3, 4, (0, 3)
-_API_DESTROY_ERROR, _API_SCHEDULE, _API_COUNT_THREADS = 8, 17, 18
-
+_METADATA_EXTENSION = 1
 _HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14
 
 TASK_PARAMETERS = (ADDRESS, INDEX, ADDRESS)  # The buffers, the task's number, and scratch.
@@ -80,8 +71,8 @@ def _runner(target: str) -> Module:
     pool_size = code.stack(INDEX, 1)
     pool_size.store(1)
     with code.when(job.workers > 1):
-        _call_api(code, frame, _API_COUNT_THREADS, pool_size)
-    borrow = functools.partial(_call_api, code, frame, _API_SCHEDULE)
+        _call_api(code, frame, "ThreadPool_NumThreads", pool_size)
+    borrow = functools.partial(_call_api, code, frame, "ThreadPool_Schedule")
     threads.run_job(code, borrow, job._replace(workers=pool_size.load().minimum(job.workers)))
     code.finish()
     return code.module
@@ -94,18 +85,19 @@ def _reader(target: str) -> Module:
     frame, slots = (each.to(ADDRESS) for each in code.parameters[:2])
     _answer_metadata_query(code, frame)
     slots.store(frame)
-    results = slots + 1 + _copy_addresses(frame + _FRAME_ARGUMENTS, slots + 1)
-    for n in code.range(0, _copy_addresses(frame + _FRAME_RESULTS, results)):
+    results = slots + 1 + _copy_addresses(frame, "args", slots + 1)
+    for n in code.range(0, _copy_addresses(frame, "rets", results)):
         _ask_for_huge_pages(results[n], code.parameters[2].to(INDEX)[n])
     code.finish(code.constant(True, BOOL))
     return code.module
 
 
-def _copy_addresses(buffers: Pointer, addresses: Pointer) -> Value:
-    """Copies where each buffer of a list has its data, and returns their number."""
-    count = buffers.to(INDEX)[_LIST_SIZE]
+def _copy_addresses(frame: Pointer, name: str, addresses: Pointer) -> Value:
+    """Copies where each buffer of the list `name` has its data, and returns their number."""
+    count = frame.to(INDEX)[abi.CALL_FRAME[f"{name}.size"]]
+    buffers = frame[abi.CALL_FRAME[f"{name}.{name}"]].to(ADDRESS)
     for n in count.code.range(0, count):
-        (addresses + n).store(buffers[_LIST_BUFFERS].to(ADDRESS)[n].to(ADDRESS)[_BUFFER_DATA])
+        (addresses + n).store(buffers[n].to(ADDRESS)[abi.BUFFER["data"]])
     return count
 
 
@@ -122,20 +114,23 @@ def _ask_for_huge_pages(start: Pointer, size: Value) -> None:
 
 def _answer_metadata_query(code: Code, frame: Pointer) -> None:
     """XLA asks which version of the protocol a handler speaks when it is registered."""
-    extension = frame[_FRAME_EXTENSION].to(ADDRESS)
+    version = abi.version()
+    assert version is not None
+    extension = frame[abi.CALL_FRAME["extension_start"]].to(ADDRESS)
     with code.when(extension.differs(0)):
-        kind = (extension + _EXTENSION_TYPE).to(np.int32).load()
-        with code.when(kind.equals(_METADATA_TYPE)):
-            metadata = extension[_EXTENSION_METADATA].to(INDEX)
-            (metadata + 1).store(24)  # The size of the version's struct.
-            (metadata + _METADATA_VERSION).store(_API_VERSION[0] | _API_VERSION[1] << 32)
-            (metadata + _METADATA_TRAITS).to(np.int32).store(0)
+        kind = (extension + abi.EXTENSION["extension_base.type"]).to(np.int32).load()
+        with code.when(kind.equals(_METADATA_EXTENSION)):
+            metadata = extension[abi.EXTENSION["metadata"]].to(INDEX)
+            (metadata + abi.METADATA["api_version.struct_size"]).store(24)
+            major_and_minor = metadata + abi.METADATA["api_version.major_version"]
+            major_and_minor.store(version[0] | version[1] << 32)
+            (metadata + abi.METADATA["traits"]).to(np.int32).store(0)
             code.leave(code.constant(False, BOOL))
 
 
-def _call_api(code: Code, frame: Pointer, function: int, *fields: Value) -> Any:
+def _call_api(code: Code, frame: Pointer, function: str, *fields: Value) -> Any:
     """Calls one of XLA's thread pool functions, and returns whether it failed."""
-    api = frame[_FRAME_API].to(ADDRESS)
+    api = frame[abi.CALL_FRAME["api"]].to(ADDRESS)
 
     def arguments(*values: Value) -> Pointer:
         struct = code.stack(INDEX, 2 + len(values))
@@ -143,7 +138,8 @@ def _call_api(code: Code, frame: Pointer, function: int, *fields: Value) -> Any:
             (struct + n).store(value)
         return struct
 
-    error = code.call(api[function], ADDRESS, 0, arguments(frame[_FRAME_CONTEXT], *fields))
+    context = frame[abi.CALL_FRAME["ctx"]]
+    error = code.call(api[abi.API[function]], ADDRESS, 0, arguments(context, *fields))
     with code.when(error.differs(0)):
-        code.call(api[_API_DESTROY_ERROR], None, 0, arguments(error))
+        code.call(api[abi.API["Error_Destroy"]], None, 0, arguments(error))
     return error.differs(0)
