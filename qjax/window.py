@@ -14,6 +14,10 @@ Sizes = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
 
 
+class WindowError(ValueError):
+    """The sizes, strides or padding of a window are impossible."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Window:
     """A window's size, strides, `(low, high)` padding and dilation in each spatial dimension."""
@@ -44,7 +48,7 @@ class Window:
             padding = _named_padding(tuple(spatial), window.extent, window.strides, padding)
         window = dataclasses.replace(window, padding=padding_pairs(padding, rank))
         if any(size < 1 for size in window.output_shape(spatial)):
-            raise ValueError(
+            raise WindowError(
                 f"the window spans {window.extent}, which does not fit x's spatial shape "
                 f"{tuple(spatial)} with padding {window.padding}"
             )
@@ -101,13 +105,13 @@ def per_dimension(name: str, sizes: Any, rank: int) -> tuple[int, ...]:
     """One positive int for each spatial dimension."""
     values = tuple(sizes) if hasattr(sizes, "__len__") else (sizes,) * rank
     if len(values) != rank or not all(isinstance(v, int | np.integer) and v > 0 for v in values):
-        raise ValueError(f"{name} must be a positive int or {rank} of them, got {sizes!r}")
+        raise WindowError(f"{name} must be a positive int or {rank} of them, got {sizes!r}")
     return tuple(map(int, values))
 
 
 def padding_pairs(padding: Any, rank: int) -> tuple[tuple[int, int], ...]:
     """One `(low, high)` pair for each spatial dimension; an int pads both sides, as in Flax."""
-    problem = ValueError(
+    problem = WindowError(
         f'padding must be "SAME", "VALID" or {rank} (low, high) pairs of non-negative ints, '
         f"got {padding!r}"
     )

@@ -1,8 +1,13 @@
 """How readers and writers refuse a model."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
+
+from qjax.targets import UnsupportedError
+from qjax.window import Window, WindowError
 
 # XLA and the runtimes index with 32 bits.
 MAX_ELEMENTS = 2**31 - 1
@@ -12,7 +17,7 @@ class InvalidModelError(ValueError):
     """The file is truncated, corrupt or contradicts itself."""
 
 
-class UnsupportedModelError(ValueError):
+class UnsupportedModelError(UnsupportedError):
     """The model has nodes that qjax cannot load or save exactly.
 
     Attributes:
@@ -29,7 +34,7 @@ class Refusals:
         >>> from qjax.interop.errors import Refusals
         >>> refusals = Refusals()
         >>> with refusals.at("lstm_1", "LSTM"):
-        ...     raise NotImplementedError("qjax has no such operation")
+        ...     raise qjax.UnsupportedError("qjax has no such operation")
         >>> refusals.check("load this model")
         Traceback (most recent call last):
         qjax.interop.errors.UnsupportedModelError: cannot load this model, because of 1 node(s):
@@ -41,15 +46,16 @@ class Refusals:
 
     @contextlib.contextmanager
     def at(self, name: str, kind: str) -> Iterator[None]:
-        """Notes a `NotImplementedError` or `ValueError` against a node, and carries on.
+        """Notes an `UnsupportedError` against a node, and carries on.
 
-        An `InvalidModelError` ends the work at once, with the node's name added.
+        An `InvalidModelError` ends the work at once, with the node's name added. Any other
+        exception is a fault in qjax, and passes unchanged.
         """
         try:
             yield
         except InvalidModelError as error:
             raise InvalidModelError(f"node {name!r} ({kind}): {error}") from error
-        except (NotImplementedError, ValueError) as error:
+        except UnsupportedError as error:
             self._found.append((name, kind, str(error)))
 
     def check(self, action: str) -> None:
@@ -61,6 +67,34 @@ class Refusals:
             )
             error.nodes = tuple((name, why) for name, _, why in self._found)
             raise error
+
+
+def require(condition: object, problem: str) -> None:
+    """Raises `InvalidModelError` unless the file meets a condition of its format."""
+    if not condition:
+        raise InvalidModelError(problem)
+
+
+def axis_of(axis: int, rank: int) -> int:
+    """An axis from a file, counted from the front."""
+    require(-rank <= axis < rank, f"axis {axis} does not exist in {rank} dimensions")
+    return axis % rank
+
+
+def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
+    """The shape that a node's operands broadcast to."""
+    columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    sizes = [set(column) - {1} or {1} for column in columns]
+    require(all(len(each) == 1 for each in sizes), f"the shapes {shapes} do not broadcast")
+    return checked_shape("result", [each.pop() for each in reversed(sizes)])
+
+
+def checked_window(*geometry: Any) -> Window:
+    """`Window.over`, for a geometry that a file gives."""
+    try:
+        return Window.over(*geometry)
+    except WindowError as error:
+        raise InvalidModelError(str(error)) from None
 
 
 def checked_shape(name: str, shape: Sequence[int]) -> tuple[int, ...]:

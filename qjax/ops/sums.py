@@ -11,6 +11,7 @@ from qjax import kernels
 from qjax.arrays import Array, as_integers, is_traced, namespace, require_codes, require_within
 from qjax.formats import INT8, Format, Int, format_of, reach_of
 from qjax.ops.wide import Wide
+from qjax.targets import UnsupportedError
 from qjax.window import Window
 
 _BYTE = Int(8, signed=False)
@@ -61,7 +62,7 @@ class IntegerOperands:
         taps = math.prod(window)
         if taps * kernel_reach * (min(x_reach, 255) if wide else x_reach) >= 2**31:
             remedy = "split the channels" if wide else "pass wide=True for 64-bit sums"
-            raise ValueError(
+            raise UnsupportedError(
                 f"a sum of {taps} products of {x_format} and {kernel_format} could overflow int32; "
                 f"{remedy}, or give a narrower x_format or kernel_format"
             )

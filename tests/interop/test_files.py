@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import subprocess
 import sys
@@ -65,3 +66,37 @@ def test_qjax_imports_without_the_extras_and_says_what_to_install():
     """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert 'pip install ".[tflite]"' in printed and 'pip install ".[onnx]"' in printed
+
+
+@pytest.mark.parametrize("fault", [TypeError, ValueError, KeyError, NotImplementedError])
+@pytest.mark.parametrize(("name", "target"), [("m.tflite", "litert"), ("m.onnx", "onnxruntime")])
+def test_a_fault_in_qjax_is_not_blamed_on_the_model(name, target, fault, tmp_path, monkeypatch):
+    def broken(*args, **options):
+        raise fault("a fault in qjax")
+
+    grid, path = qjax.Grid(0.5, 0, qjax.Int(8)), tmp_path / name
+    step = steps.Linear.build(target, grid, np.ones((1, 3, 3), np.int8), grid, None, grid)
+    net = dataclasses.replace(network(step), target=target)
+    qjax.save(net, path)
+    monkeypatch.setattr(steps.Linear, "build", broken)
+    monkeypatch.setattr(steps.Linear, "window", broken)
+    for action in (lambda: qjax.load(path, target=target), lambda: qjax.save(net, path)):
+        with pytest.raises(fault, match="a fault in qjax") as caught:
+            action()
+        assert caught.type is fault
+
+
+@pytest.mark.parametrize("target", ["litert", "onnxruntime", "finn"])
+def test_a_step_on_floats_is_saved_or_refused(target, tmp_path):
+    x, y = (Tensor(name, (1, 2, 3)) for name in "xy")
+    path = tmp_path / ("m.tflite" if target == "litert" else "m.onnx")
+    for step in (
+        *(kind(1, 1) for kind in (steps.MaxPool, steps.AvgPool, steps.SumPool)),
+        steps.Linear.of_floats(np.eye(3)),
+        steps.Mean(()),
+        steps.Pad(((0, 0), (0, 0))),
+    ):
+        try:
+            qjax.save(qjax.Network((Node(step, ("x",), y),), (x,), ("y",), target), path)
+        except qjax.UnsupportedError as error:
+            assert [name for name, _ in error.nodes] == ["y"]

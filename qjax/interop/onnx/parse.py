@@ -11,7 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
-from qjax.interop.errors import InvalidModelError, checked_shape
+from qjax.interop.errors import InvalidModelError, checked_shape, require
 
 QONNX_DOMAIN = "qonnx.custom_op.general"
 RUNTIME_DOMAIN = "com.microsoft"
@@ -26,7 +26,11 @@ _DOMAIN_ALIASES = {
 
 @dataclasses.dataclass(frozen=True)
 class Operator:
-    """A node of the file. An input that is left out has the name `""`."""
+    """A node of the file. An input that is left out has the name `""`.
+
+    Attributes:
+        rounds_bias: Whether ONNX Runtime's optimiser quantizes its float bias.
+    """
 
     name: str
     kind: str
@@ -34,6 +38,7 @@ class Operator:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: dict[str, Any]
+    rounds_bias: bool = False
 
     def get(self, name: str, default: Any) -> Any:
         """An attribute with the type of `default`; a type as `default` makes it required."""
@@ -43,6 +48,10 @@ class Operator:
             return float(value)
         if not isinstance(value, expected):
             raise InvalidModelError(f"it needs an attribute {name!r} of type {expected.__name__}")
+        if isinstance(value, list):
+            kind = float if name in ("scales", "value_floats") else int
+            is_whole = all(isinstance(each, kind) for each in value)
+            require(is_whole, f"its attribute {name!r} must list {kind.__name__}s")
         return value
 
 

@@ -12,6 +12,7 @@ from qjax.formats import INT32, Int, format_of
 from qjax.interop.errors import InvalidModelError
 from qjax.qarray import Grid
 from qjax.steps import CLIPS, UNBOUNDED
+from qjax.targets import UnsupportedError
 
 IDENTIFIER = b"TFL3"
 VERSION = 3
@@ -65,7 +66,7 @@ class FileTensor:
     def format(self) -> Int | None:
         """The codes of its type, or `None` for floats. Labels in int64 are held in int32."""
         if self.obstacle:
-            raise NotImplementedError(f"tensor {self.name!r} {self.obstacle}")
+            raise UnsupportedError(f"tensor {self.name!r} {self.obstacle}")
         if self.type == "float32":
             return None
         return INT32 if self.type == "int64" else format_of(self.type)
@@ -82,13 +83,13 @@ class FileTensor:
         """The grid of a kernel, which may have a scale for each index of `axis`."""
         format, scale, zero_point = self.format, self.scale, self.zero_point
         if format is None or not scale.size:
-            raise NotImplementedError(f"tensor {self.name!r} is {self.type}, and not quantized")
+            raise UnsupportedError(f"tensor {self.name!r} is {self.type}, and not quantized")
         if not ((scale >= 0) & (scale <= MAX_SCALE)).all():
             raise InvalidModelError(f"tensor {self.name!r} has a scale outside [0, {MAX_SCALE}]")
         if zero_point.size not in (1, scale.size) or not format.min <= zero_point[0] <= format.max:
             raise InvalidModelError(f"tensor {self.name!r} has impossible zero points")
         if (zero_point != zero_point[0]).any() or (scale.size > 1 and self.axis != axis):
-            raise NotImplementedError(f"tensor {self.name!r} is quantized along axis {self.axis}")
+            raise UnsupportedError(f"tensor {self.name!r} is quantized along axis {self.axis}")
         if scale.size not in (1, self.shape[self.axis] if self.axis == axis else 1):
             raise InvalidModelError(f"tensor {self.name!r} {self.shape} has {scale.size} scales")
         return Grid(scale if scale.size > 1 else scale[0], np.int32(zero_point[0]), format)
@@ -101,9 +102,7 @@ class FileTensor:
     def constant(self) -> np.ndarray:
         """Its value, which the file must hold."""
         if self.data is None:
-            raise NotImplementedError(
-                f"tensor {self.name!r} {self.obstacle or 'is not a constant'}"
-            )
+            raise UnsupportedError(f"tensor {self.name!r} {self.obstacle or 'is not a constant'}")
         return self.data
 
     def integers(self, count: int | None = None) -> list[int]:

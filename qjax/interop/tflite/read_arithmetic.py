@@ -9,11 +9,12 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from qjax import steps, targets
-from qjax.interop.errors import InvalidModelError, checked_shape
+from qjax.interop.errors import InvalidModelError, axis_of, checked_shape, checked_window
 from qjax.interop.tflite.model import FUSED, PADDINGS, TABLES, FileTensor, Operator
-from qjax.interop.tflite.reading import Reading, Shape, axis_of, require_alike
+from qjax.interop.tflite.reading import Reading, Shape, require_alike
 from qjax.network import Tensor
 from qjax.steps import host
+from qjax.targets import UnsupportedError
 from qjax.window import Window
 
 _BIAS_TYPES = {schema.TensorType.INT32: "int32", schema.TensorType.INT64: "int64"}
@@ -56,7 +57,7 @@ def conv_transpose(graph: Reading, op: Operator) -> None:
     # The operator is the gradient of the convolution that takes its output's shape to its input's.
     window = _window(op.output.name, shape, codes.shape[:2], options)
     if (*window.output_shape(shape[1:3]), codes.shape[2]) != x.shape[1:]:
-        raise NotImplementedError(f"its options do not take shape {x.shape} to {shape}")
+        raise UnsupportedError(f"its options do not take shape {x.shape} to {shape}")
     if options.padding == schema.Padding.SAME and np.greater(window.strides, window.shape).any():
         _refuse_for_xnnpack(graph, x, 'strides longer than the kernel, with padding "SAME"')
     padding = [
@@ -76,7 +77,7 @@ def dense(graph: Reading, op: Operator) -> None:
     x, kernel = op.operands(2)
     options, codes = op.options_of("FullyConnected"), _kernel(kernel, 2).T
     if options.weightsFormat or options.quantSpec is not None:
-        raise NotImplementedError("its weights are in a special format")
+        raise UnsupportedError("its weights are in a special format")
     (channels, features), size = codes.shape, math.prod(x.shape)
     rows = x.shape[:-1] if options.keepNumDims else (size // channels,)
     if math.prod(rows) * channels != size:
@@ -129,7 +130,7 @@ def reduction(graph: Reading, op: Operator) -> None:
     else:
         require_alike(x, op.output)
         if not 3 <= len(source.shape) <= 5 or len(x.shape) - 1 in axes:
-            raise NotImplementedError("only a maximum over spatial axes is supported")
+            raise UnsupportedError("only a maximum over spatial axes is supported")
         window = tuple(n if i in inner else 1 for i, n in enumerate(source.shape))[1:-1]
         graph.emit(steps.MaxPool(window, 1), [source], op.output, kept, lift, shape)
         return
@@ -150,7 +151,7 @@ def binary(graph: Reading, op: Operator) -> None:
         options, powers = op.options_of(op.kind.title()), np.log2([grid.scale for grid in grids])
         may_shift = a.type == "int16" and options.potScaleInt16 and graph.target != "tflite-micro"
         if may_shift and np.allclose(powers, np.rint(powers), 0, 1e-3):
-            raise NotImplementedError("it uses LiteRT's old kernel for power-of-two scales")
+            raise UnsupportedError("it uses LiteRT's old kernel for power-of-two scales")
         subtract, activation = op.kind == "SUB", _activation(options)
         step = steps.Add.build(graph.target, *grids, subtract=subtract, activation=activation)
     operands, shape = graph.broadcast([a, b])
@@ -180,6 +181,8 @@ def unary(graph: Reading, op: Operator) -> None:
 
 def softmax(graph: Reading, op: Operator) -> None:
     (x,), beta = op.operands(1), _finite("beta", op.options_of("Softmax").beta)
+    if beta <= 0:
+        raise UnsupportedError(f"its beta is {beta}")
     lift = graph.lifts(x.shape, [axis_of(-1, len(x.shape))])
     step = steps.Softmax.build(graph.target, x.grid, op.output.grid, x.shape[-1], beta=beta)
     graph.emit(step, [graph.fetch(x, lift=lift)], op.output, x.shape, lift)
@@ -190,9 +193,7 @@ def gather(graph: Reading, op: Operator) -> None:
     table, x = op.operands(2)
     format = x.format
     if not format or format.bits > 16 or not x.scale.size or table.shape != (format.levels,):
-        raise NotImplementedError(
-            "only a table of every code, read at CAST(x) + offset, is supported"
-        )
+        raise UnsupportedError("only a table of every code, read at CAST(x) + offset, is supported")
     require_alike(table, op.output)
     step = steps.Table.of_entries(table.constant(), format)
     graph.emit(step, graph.broadcast([x])[0], op.output, x.shape)
@@ -212,9 +213,11 @@ def _linear(
     if bias and (bias.type not in types or bias.constant().size != codes.shape[-1]):
         raise InvalidModelError(f"its bias must be {codes.shape[-1]} of {' or '.join(types)}")
     if op.output.type != x.type:
-        raise NotImplementedError(f"it takes {x.type} and gives {op.output.type}")
+        raise UnsupportedError(f"it takes {x.type} and gives {op.output.type}")
     if not np.all(kernel_grid.scale) or (op.kind == "DEPTHWISE_CONV_2D" and not bias):
         _refuse_for_xnnpack(graph, x, "a kernel scale of 0, or a depthwise kernel with no bias")
+    if kernel.type != "int8":
+        raise UnsupportedError(f"its kernel is {kernel.type}, not int8")
     return steps.Linear.build(
         graph.target,
         x_grid,
@@ -249,7 +252,7 @@ def _bias(
 
 def _refuse_for_xnnpack(graph: Reading, x: FileTensor, what: str) -> None:
     if graph.target == "litert" and x.type == "int8":
-        raise NotImplementedError(f"XNNPACK leaves {what} to a kernel that qjax does not match")
+        raise UnsupportedError(f"XNNPACK leaves {what} to a kernel that qjax does not match")
 
 
 def _kernel(kernel: FileTensor, rank: int) -> np.ndarray:
@@ -262,16 +265,13 @@ def _image(graph: Reading, x: FileTensor) -> Tensor:
     if len(x.shape) != 4:
         raise InvalidModelError(f"its input must have 4 axes, not the shape {x.shape}")
     if graph.lifts(x.shape):
-        raise NotImplementedError(f"the first axis of its input {x.shape} is not the batch")
+        raise UnsupportedError(f"the first axis of its input {x.shape} is not the batch")
     return graph.fetch(x)
 
 
 def _window(name: str, shape: Shape, taps: Shape, options: Any, dilation: Any = 1) -> Window:
     strides = (options.strideH, options.strideW)
-    try:
-        window = Window.over(shape[1:3], taps, strides, PADDINGS.get(options.padding, ""), dilation)
-    except ValueError as error:
-        raise InvalidModelError(str(error)) from None
+    window = checked_window(shape[1:3], taps, strides, PADDINGS.get(options.padding, ""), dilation)
     checked_shape(f"{name}, padded", (*(np.sum(window.padding, 1) + shape[1:3]), shape[3]))
     return window
 
@@ -288,7 +288,7 @@ def _without_pad(graph: Reading, x: Tensor, padding: np.ndarray) -> tuple[Tensor
 
 def _activation(options: Any) -> steps.Activation:
     if options.fusedActivationFunction not in FUSED:
-        raise NotImplementedError(f"it has fused activation {options.fusedActivationFunction}")
+        raise UnsupportedError(f"it has fused activation {options.fusedActivationFunction}")
     return FUSED[options.fusedActivationFunction]
 
 

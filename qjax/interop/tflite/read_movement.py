@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from qjax import steps
-from qjax.interop.errors import InvalidModelError
+from qjax.interop.errors import InvalidModelError, axis_of, require
 from qjax.interop.tflite.model import MIRRORS, FileTensor, Operator
-from qjax.interop.tflite.reading import Reading, Shape, axis_of, require_alike
+from qjax.interop.tflite.reading import Reading, Shape, require_alike
+from qjax.targets import UnsupportedError
 
 MAX_RESIZE = 2**16
 
@@ -62,6 +63,7 @@ def pad(graph: Reading, op: Operator) -> None:
             raise InvalidModelError(f"it cannot mirror shape {x.shape} by {widths}")
         step = steps.Pad(inner, mode=mode)
     elif fill := op.optional(2):
+        require(fill.constant().size == 1, f"it pads with a value of shape {fill.shape}")
         require_alike(fill, op.output)
         step = steps.Pad(inner, np.asarray(fill.constant().item(), source.dtype))
     else:
@@ -74,7 +76,7 @@ def concatenate(graph: Reading, op: Operator) -> None:
     tensors, is_pack = op.operands(), op.kind == "PACK"
     options = op.options_of(op.kind.title())
     if not is_pack and options.fusedActivationFunction:
-        raise NotImplementedError("it has a fused activation")
+        raise UnsupportedError("it has a fused activation")
     axis = axis_of(options.axis, len(tensors[0].shape) + is_pack)
     shapes = [each.shape[:axis] + (1,) * is_pack + each.shape[axis:] for each in tensors]
     if len({(len(shape), *shape[:axis], *shape[axis + 1 :]) for shape in shapes}) > 1:
@@ -125,7 +127,7 @@ def resize(graph: Reading, op: Operator) -> None:
     (x, sizes), options = op.operands(2), op.options_of("ResizeNearestNeighbor")
     size, source = sizes.integers(2), _copied(graph, x, op.output)
     if len(x.shape) != 4 or graph.lifts(x.shape) or not 0 < min(size) <= max(size) <= MAX_RESIZE:
-        raise NotImplementedError(f"it resizes {x.shape} to {size}; the limit is {MAX_RESIZE}")
+        raise UnsupportedError(f"it resizes {x.shape} to {size}; the limit is {MAX_RESIZE}")
     step = steps.Resize.nearest(
         x.shape[1:3],
         size,
@@ -138,7 +140,7 @@ def resize(graph: Reading, op: Operator) -> None:
 def depth_to_space(graph: Reading, op: Operator) -> None:
     (x,), block = op.operands(1), op.options_of("DepthToSpace").blockSize
     if len(x.shape) != 4 or graph.lifts(x.shape) or block < 1 or x.shape[3] % block**2:
-        raise NotImplementedError(f"it spreads shape {x.shape} over blocks of {block}")
+        raise UnsupportedError(f"it spreads shape {x.shape} over blocks of {block}")
     batch, height, width, depth = x.shape
     shape = (batch, height * block, width * block, depth // block**2)
     graph.emit(steps.DepthToSpace(block), [_copied(graph, x, op.output)], op.output, shape)
@@ -154,9 +156,13 @@ def fold_sizes(graph: Reading, op: Operator) -> bool:
     tensors = op.operands()
     if op.kind != "SHAPE" and not all(each.holds_sizes for each in tensors):
         return False
+    count, fold = _ON_SIZES[op.kind]
+    arrays = [each.data for each in op.operands(count)]
     try:
-        value = np.asarray(_ON_SIZES[op.kind](op, *(each.data for each in tensors)), op.output.type)
-    except (TypeError, IndexError) as error:
+        value = np.asarray(fold(op, *arrays), op.output.type)
+    except (InvalidModelError, UnsupportedError):
+        raise
+    except (IndexError, ValueError) as error:  # NumPy checks the file's indices and shapes.
         raise InvalidModelError(str(error)) from None
     graph.settle(op.output, value.shape)
     op.output.data = value
@@ -173,7 +179,7 @@ def _strided_index(op: Operator) -> list[Any]:
     (_, *tensors), options, index = op.operands(4), op.options_of("StridedSlice"), list[Any]()
     bounds = [each.integers(tensors[0].constant().size) for each in tensors]
     if options.offset:
-        raise NotImplementedError("its ends are offsets")
+        raise UnsupportedError("its ends are offsets")
     for place, (start, stop, stride) in enumerate(zip(*bounds, strict=True)):
         bit = 1 << place
         start = None if options.beginMask & bit else start
@@ -205,18 +211,19 @@ def _index(graph: Reading, x: FileTensor, index: Sequence[Any], out: FileTensor)
     graph.emit(step, [_copied(graph, x, out, lift)], out, shape_after(parts), lift, final)
 
 
-_ON_SIZES: dict[str, Callable[..., Any]] = {
-    "SHAPE": lambda op, _: op.inputs[0].shape,
-    "STRIDED_SLICE": lambda op, x, *_: x[tuple(_strided_index(op))],
-    "GATHER": lambda op, x, index: x[index],
-    "PACK": lambda op, *sizes: np.stack(sizes, op.options_of("Pack").axis),
-    "CONCATENATION": lambda op, *sizes: np.concatenate(sizes),
-    "RESHAPE": lambda op, x, *_: x.reshape(op.output.shape),
-    "REDUCE_PROD": lambda op, x, _: x.prod(keepdims=op.options_of("Reducer").keepDims),
-    "ADD": lambda op, a, b: a + b,
-    "SUB": lambda op, a, b: a - b,
-    "MUL": lambda op, a, b: a * b,
-    "CAST": lambda op, x: x,
+# How many operands each takes, or `None` for any number, and its function.
+_ON_SIZES: dict[str, tuple[int | None, Callable[..., Any]]] = {
+    "SHAPE": (1, lambda op, _: op.inputs[0].shape),
+    "STRIDED_SLICE": (1, lambda op, x: x[tuple(_strided_index(op))]),
+    "GATHER": (2, lambda op, x, index: x[index]),
+    "PACK": (None, lambda op, *sizes: np.stack(sizes, op.options_of("Pack").axis)),
+    "CONCATENATION": (None, lambda op, *sizes: np.concatenate(sizes)),
+    "RESHAPE": (1, lambda op, x: x.reshape(op.output.shape)),
+    "REDUCE_PROD": (1, lambda op, x: x.prod(keepdims=op.options_of("Reducer").keepDims)),
+    "ADD": (2, lambda op, a, b: a + b),
+    "SUB": (2, lambda op, a, b: a - b),
+    "MUL": (2, lambda op, a, b: a * b),
+    "CAST": (1, lambda op, x: x),
 }
 
 READERS: dict[str, Callable[[Reading, Operator], None]] = {

@@ -13,6 +13,7 @@ from qjax.interop.tflite.decode import decode
 from qjax.interop.tflite.model import NOT_IN_MICRO, TARGETS, FileTensor, Model, Operator
 from qjax.interop.tflite.reading import Reading
 from qjax.network import Network, Tensor, needed
+from qjax.targets import UnsupportedError
 
 READERS = read_arithmetic.READERS | read_movement.READERS
 
@@ -55,9 +56,9 @@ def _translate(graph: Reading, op: Operator) -> None:
     if read_movement.fold_sizes(graph, op):
         return
     if op.kind not in READERS:
-        raise NotImplementedError("qjax does not support this operator")
+        raise UnsupportedError("qjax does not support this operator")
     if op.kind in NOT_IN_MICRO and graph.target == "tflite-micro":
-        raise NotImplementedError("tflite-micro has no quantized form of this operator")
+        raise UnsupportedError("tflite-micro has no quantized form of this operator")
     READERS[op.kind](graph, op)
 
 

@@ -8,12 +8,11 @@ import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from qjax import steps
-from qjax.interop.errors import InvalidModelError, checked_shape
+from qjax.interop.errors import InvalidModelError, broadcast_shape, checked_shape
 from qjax.interop.tflite.model import FileTensor, Model
 from qjax.network import Node, Tensor
+from qjax.targets import UnsupportedError
 
 Shape = tuple[int, ...]
 
@@ -48,7 +47,7 @@ class Reading:
     def describe(self, tensor: FileTensor, shape: Shape) -> Tensor:
         """The network's account of a file's tensor."""
         if 0 in shape:
-            raise NotImplementedError(f"tensor {tensor.name!r} is empty")
+            raise UnsupportedError(f"tensor {tensor.name!r} is empty")
         if tensor.format and tensor.scale.size:
             return Tensor.on(tensor.name, shape, tensor.grid)
         return Tensor(tensor.name, shape, tensor.format)
@@ -60,13 +59,13 @@ class Reading:
         if self.batch == 1:
             return (1, *shape)
         if not shape or shape[0] % self.batch:
-            raise NotImplementedError(f"shape {shape} mixes the {self.batch} examples of a batch")
+            raise UnsupportedError(f"shape {shape} mixes the {self.batch} examples of a batch")
         return (1, shape[0] // self.batch, *shape[1:])
 
     def lifts(self, shape: Shape, axes: Iterable[int] = ()) -> bool:
         """Whether work along `axes` of such a tensor needs it lifted."""
         if 0 in axes and self.batch > 1:
-            raise NotImplementedError(f"it works across the {self.batch} examples of a batch")
+            raise UnsupportedError(f"it works across the {self.batch} examples of a batch")
         return 0 in axes or shape[:1] != (self.batch,)
 
     def fetch(self, tensor: FileTensor, shape: Shape | None = None, lift: bool = False) -> Tensor:
@@ -74,25 +73,22 @@ class Reading:
         shape = tensor.shape if shape is None else shape
         if tensor.data is not None:
             if self.batch > 1 and shape[:1] != (1,):
-                raise NotImplementedError(f"constant {tensor.name!r} has a batch axis")
+                raise UnsupportedError(f"constant {tensor.name!r} has a batch axis")
             value = tensor.data.reshape((1,) * lift + shape)
             found = self.describe(tensor, value.shape)
             found = dataclasses.replace(found, name=self.fresh(tensor.name))
             return self.add(steps.Constant(value.astype(found.dtype)), [], found)
         if tensor in self.shared:
-            raise NotImplementedError(f"input {tensor.name!r} has no batch axis")
+            raise UnsupportedError(f"input {tensor.name!r} has no batch axis")
         if tensor.obstacle:
-            raise NotImplementedError(f"tensor {tensor.name!r} {tensor.obstacle}")
+            raise UnsupportedError(f"tensor {tensor.name!r} {tensor.obstacle}")
         if tensor not in self.values:
             raise InvalidModelError(f"it reads tensor {tensor.name!r}, which nothing has written")
         return self._reshaped(self.values[tensor], self.per_example(shape, lift))
 
     def broadcast(self, tensors: Sequence[FileTensor]) -> tuple[list[Tensor], Shape]:
         """The operands of an elementwise operator, and the shape of its result."""
-        try:
-            shape = np.broadcast_shapes(*(each.shape for each in tensors))
-        except ValueError as error:
-            raise InvalidModelError(str(error)) from None
+        shape = broadcast_shape(*(each.shape for each in tensors))
         lift, operands = self.lifts(shape), []
         has_batch = any(each.data is None and each not in self.shared for each in tensors)
         for tensor in tensors:
@@ -100,7 +96,7 @@ class Reading:
             if tensor in self.shared and has_batch and (lift or padded[0] == 1):
                 operands.append(self.values[tensor])
             elif tensor.data is None and self.batch > 1 and padded[:1] != shape[:1]:
-                raise NotImplementedError("it broadcasts along the batch")
+                raise UnsupportedError("it broadcasts along the batch")
             else:
                 operands.append(self.fetch(tensor, padded, lift))
         return operands, shape
@@ -141,17 +137,10 @@ class Reading:
         return self.add(steps.Reshape(shape[1:]), [tensor], output)
 
 
-def axis_of(axis: int, rank: int) -> int:
-    """An axis from a file, counted from the front."""
-    if not -rank <= axis < rank:
-        raise InvalidModelError(f"axis {axis} does not exist in {rank} dimensions")
-    return axis % rank
-
-
 def require_alike(*tensors: FileTensor) -> None:
     """Operators that copy codes must not change what they mean."""
     if (
         len({(each.format, *each.scale.tolist(), *each.zero_point.tolist()) for each in tensors})
         > 1
     ):
-        raise NotImplementedError("its tensors differ in type, scale or zero point")
+        raise UnsupportedError("its tensors differ in type, scale or zero point")

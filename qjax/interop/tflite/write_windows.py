@@ -9,27 +9,30 @@ from jax import lax
 from qjax import ops, steps
 from qjax.interop.tflite.model import PADDINGS, FileTensor
 from qjax.interop.tflite.writing import Writing, fused, image_shape
+from qjax.targets import UnsupportedError
 from qjax.window import Window
 
 
 def linear(file: Writing, step: steps.Linear, x: FileTensor) -> FileTensor:
     if step.output is None or step.kernel_scale is None:
-        raise NotImplementedError("its result is not quantized")
+        raise UnsupportedError("its result is not quantized")
     if np.any(step.kernel_zero_point):
-        raise NotImplementedError("its kernel has a zero point")
+        raise UnsupportedError("its kernel has a zero point")
     write = {"dense": _dense, "conv": _conv, "transposed": _conv_transpose}[step.kind]
     result = file.limited(write(file, step, x), step.activation)
     return file.reshaped(result, file.out.shape)
 
 
 def pool(file: Writing, step: steps.MaxPool | steps.AvgPool, x: FileTensor) -> FileTensor:
+    if file.out.format is None:
+        raise UnsupportedError("its result is not quantized")
     image, window = file.as_image(x), _two_dimensional(step.window(x.shape[1:-1]))
     is_max, padding = isinstance(step, steps.MaxPool), _padding(window, image)
     lowest = file.out.grid.format.min
     if padding is None and is_max:
         image = file.padded(image, [*window.padding, (0, 0)], lowest)
     elif padding is None:
-        raise NotImplementedError('an average can be padded only as "SAME" does it')
+        raise UnsupportedError('an average can be padded only as "SAME" does it')
     options = schema.Pool2DOptionsT(**_sliding(window, padding))
     options.filterHeight, options.filterWidth = window.shape
     kind, shape = "MAX_POOL_2D" if is_max else "AVERAGE_POOL_2D", image_shape(file.out.shape)

@@ -14,6 +14,7 @@ from qjax.interop.tflite.encode import encode
 from qjax.interop.tflite.model import MIRRORS, TARGETS, FileTensor, Model
 from qjax.interop.tflite.writing import Writing, described, fused, image_shape
 from qjax.network import Network, Tensor, needed
+from qjax.targets import UnsupportedError
 
 
 def write(net: Network) -> bytes:
@@ -46,7 +47,7 @@ def write(net: Network) -> bytes:
         values[name] = described(node.output)  # Stands in if the node is refused.
         with refusals.at(name, getattr(step, "name", type(step).__name__)):
             if type(step) not in WRITERS:
-                raise NotImplementedError("the format has no operator that gives the same result")
+                raise UnsupportedError("the format has no operator that gives the same result")
             file.out, operands = _storable(node.output), [values[each] for each in node.inputs]
             operators = functools.partial(WRITERS[type(step)], file, step)
             has_one_type = isinstance(step, steps.Linear | steps.Add | steps.Mul | steps.Mean)
@@ -66,7 +67,7 @@ def write(net: Network) -> bytes:
 
 def _storable(tensor: Tensor) -> Tensor:
     if tensor.format == BIPOLAR or isinstance(tensor.scale, tuple):
-        raise NotImplementedError("the format has no bipolar or per-channel activations")
+        raise UnsupportedError("the format has no bipolar or per-channel activations")
     return tensor
 
 
@@ -78,7 +79,7 @@ def _convert(file: Writing, step: steps.Step, x: FileTensor) -> FileTensor:
 
 def _binary(file: Writing, step: steps.Add | steps.Mul, a: FileTensor, b: FileTensor) -> FileTensor:
     if a.type == "int32":
-        raise NotImplementedError("its operands are sums, not codes")
+        raise UnsupportedError("its operands are sums, not codes")
     kind, options = "MUL", schema.MulOptionsT(fused(step.activation))
     if isinstance(step, steps.Add):
         kind, table = ("SUB", schema.SubOptionsT) if step.subtract else ("ADD", schema.AddOptionsT)
@@ -95,13 +96,13 @@ def _extreme(
     file: Writing, step: steps.Arithmetic, x: FileTensor, *other: FileTensor
 ) -> FileTensor:
     if file.out.format is None or step.operation not in ("maximum", "minimum"):
-        raise NotImplementedError("float arithmetic is not exact on every runtime")
+        raise UnsupportedError("float arithmetic is not exact on every runtime")
     return file.extreme(step.operation.upper(), x, *(other or [file.constant(step.constant, x)]))
 
 
 def _mean(file: Writing, step: steps.Mean, x: FileTensor) -> FileTensor:
     if step.output is None:
-        raise NotImplementedError("its result is not quantized")
+        raise UnsupportedError("its result is not quantized")
     options = schema.ReducerOptionsT(step.keepdims)
     return file.limited(file.emit("MEAN", [x, file.constant(step.axes)], options))
 
@@ -112,7 +113,7 @@ def _softmax(file: Writing, step: steps.Softmax, x: FileTensor) -> FileTensor:
 
 def _arg_max(file: Writing, step: steps.ArgMax | steps.TopK, x: FileTensor) -> FileTensor:
     if isinstance(step, steps.TopK) and step.k > 1:
-        raise NotImplementedError("only the best label can be saved")
+        raise UnsupportedError("only the best label can be saved")
     axis = (step.axis if isinstance(step, steps.ArgMax) else -1) % len(x.shape)
     options = schema.ArgMaxOptionsT(schema.TensorType.INT32)
     like = FileTensor("", x.shape[:axis] + x.shape[axis + 1 :], "int32")
@@ -138,7 +139,7 @@ def _pad(file: Writing, step: steps.Pad, x: FileTensor) -> FileTensor:
         return file.padded(x, step.widths, np.asarray(step.value).item())
     codes = {mode: code for code, mode in MIRRORS.items()}
     if step.mode not in codes:
-        raise NotImplementedError(f"the format cannot pad in mode {step.mode!r}")
+        raise UnsupportedError(f"the format cannot pad in mode {step.mode!r}")
     inputs = [x, file.constant([(0, 0), *step.widths])]
     return file.emit("MIRROR_PAD", inputs, schema.MirrorPadOptionsT(codes[step.mode]))
 
@@ -170,12 +171,12 @@ def _resize(file: Writing, step: steps.Resize, x: FileTensor) -> FileTensor:
             options = schema.ResizeNearestNeighborOptionsT(corners, centers)
             result = file.emit("RESIZE_NEAREST_NEIGHBOR", inputs, options, shape=shape)
             return file.reshaped(result, file.out.shape)
-    raise NotImplementedError("no option of RESIZE_NEAREST_NEIGHBOR picks the same pixels")
+    raise UnsupportedError("no option of RESIZE_NEAREST_NEIGHBOR picks the same pixels")
 
 
 def _depth_to_space(file: Writing, step: steps.DepthToSpace, x: FileTensor) -> FileTensor:
     if step.mode != "DCR":
-        raise NotImplementedError(f"the format has no order {step.mode!r}")
+        raise UnsupportedError(f"the format has no order {step.mode!r}")
     return file.emit("DEPTH_TO_SPACE", [x], schema.DepthToSpaceOptionsT(step.block))
 
 

@@ -12,6 +12,7 @@ from qjax.formats import Int
 from qjax.interop.tflite.model import FUSED, FileTensor, Operator
 from qjax.network import Tensor
 from qjax.steps import host
+from qjax.targets import UnsupportedError
 
 # The first version of each operator that takes int8, and int16, with the options that qjax writes.
 VERSIONS = {
@@ -91,9 +92,9 @@ class Writing:
         result = dataclasses.replace(like, name=name, shape=tuple(shape or like.shape), data=None)
         first = VERSIONS[kind][any(each and each.type == "int16" for each in (*inputs, result))]
         if first is None:
-            raise NotImplementedError(f"{kind} does not take 16-bit codes")
+            raise UnsupportedError(f"{kind} does not take 16-bit codes")
         if len(result.shape) > 5:
-            raise NotImplementedError("the runtimes take tensors of at most 5 axes")
+            raise UnsupportedError("the runtimes take tensors of at most 5 axes")
         self.makers[result] = Operator(kind, inputs, [result], options, max(first, version))
         return result
 
@@ -141,7 +142,7 @@ class Writing:
     def as_image(self, x: FileTensor) -> FileTensor:
         """The runtimes have 2-D windows only, so a sequence becomes an image of one row."""
         if len(x.shape) not in (3, 4):
-            raise NotImplementedError(f"the format has no {len(x.shape) - 2}-D form of it")
+            raise UnsupportedError(f"the format has no {len(x.shape) - 2}-D form of it")
         return self.reshaped(x, image_shape(x.shape))
 
     def padded(self, x: FileTensor, widths: Any, value: int | None = None) -> FileTensor:
@@ -167,7 +168,7 @@ class Writing:
             options, version = schema.SliceOptionsT(), 5 * (len(shape) > 4)
             return self.emit("SLICE", inputs, options, shape=shape, like=x, version=version)
         if len(shape) > 4:
-            raise NotImplementedError("a slice with a stride may have at most 4 axes")
+            raise UnsupportedError("a slice with a stride may have at most 4 axes")
         to_end = 1 | sum(1 << axis for axis, stop in enumerate(stops) if stop < 0)
         options = schema.StridedSliceOptionsT(beginMask=1, endMask=to_end)
         inputs = [x, *map(self.constant, (starts, stops, strides))]

@@ -59,7 +59,9 @@ class Sketch:
         graph = helper.make_graph(self.nodes, "sketch", self.inputs, results, self.constants)
         domains = {"", *(node.domain for node in self.nodes)}
         opsets = [helper.make_opsetid(each, self.versions.get(each, 1)) for each in domains]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=8)
+        return helper.make_model(
+            graph, opset_imports=opsets, ir_version=8 if self.versions[""] < 21 else 11
+        )
 
     def save(self, folder, *outputs):
         model = self.model(*outputs)

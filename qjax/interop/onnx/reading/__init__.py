@@ -1,21 +1,23 @@
 """From an ONNX or QONNX file to a `Network`."""
 
 import contextlib
+import inspect
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qjax.interop.errors import InvalidModelError, Refusals
+from qjax.interop.errors import InvalidModelError, Refusals, require
 from qjax.interop.onnx.parse import QONNX_DOMAIN, Model, Operator
 
 # Importing a module enters its operators in the table.
-from qjax.interop.onnx.reading import constants, qlinear, reductions, resize  # noqa: F401
+from qjax.interop.onnx.reading import constants, optimiser, qlinear, reductions, resize  # noqa: F401
 from qjax.interop.onnx.reading.graph import Graph
 from qjax.interop.onnx.reading.qonnx import annotated
-from qjax.interop.onnx.reading.registry import READERS
+from qjax.interop.onnx.reading.registry import READERS, Reader
 from qjax.interop.onnx.reading.values import Value, computed
 from qjax.network import Network, Tensor
+from qjax.targets import UnsupportedError
 
 # Stands for a tensor of which nothing is known, because the node that makes it was refused.
 _UNKNOWN = object()
@@ -33,9 +35,11 @@ def read(path: Path, target: str | None = None) -> Network:
     if not is_qonnx and not any(_is_quantized(op) for op in model.operators):
         for op in model.operators:
             with refusals.at(op.name, op.kind):
-                raise NotImplementedError("it is not quantized: this is a float model")
+                raise UnsupportedError("it is not quantized: this is a float model")
         refusals.check(f"load {path.name}")
 
+    if not is_qonnx:
+        optimiser.rewrite(model)
     values: dict[str, Any] = {**model.constants, "": None}
     results: list[Tensor] = []
     with np.errstate(all="ignore"):
@@ -65,18 +69,32 @@ def read(path: Path, target: str | None = None) -> Network:
 
 def _read_operator(g: Graph, op: Operator, inputs: list[Any]) -> tuple[Any, ...]:
     if (op.domain, op.kind) not in READERS:
-        raise NotImplementedError("qjax has no such operation")
+        raise UnsupportedError("qjax has no such operation")
     if any(each is _UNKNOWN for each in inputs):
         return ()
-    g.scope = op.outputs[0]
-    try:
-        outputs = READERS[op.domain, op.kind](g, op, *inputs)
-    except (TypeError, LookupError, ArithmeticError, AttributeError) as error:
-        raise InvalidModelError(f"its inputs and attributes do not fit it: {error}") from error
+    g.scope, reader = op.outputs[0], READERS[op.domain, op.kind]
+    _require_inputs(reader, inputs)
+    outputs = reader(g, op, *inputs)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     if any(name in g.model.needed for name in op.outputs[len(outputs) :]):
-        raise NotImplementedError(f"qjax makes only the first {len(outputs)} of its outputs")
+        raise UnsupportedError(f"qjax makes only the first {len(outputs)} of its outputs")
     return outputs
+
+
+def _require_inputs(reader: Reader, inputs: list[Any]) -> None:
+    """A reader's parameters after the graph and the operator say which inputs a node needs."""
+    _, _, *parameters = inspect.signature(reader).parameters.values()
+    named = [each for each in parameters if each.kind != each.VAR_POSITIONAL]
+    least = sum(each.default is each.empty for each in named)
+    require(sum(each is not None for each in inputs[:least]) == least, "it lacks an input")
+    require(named != parameters or len(inputs) <= len(named), f"it has {len(inputs)} inputs")
+    for each in inputs:
+        if isinstance(each, np.ndarray) and not _is_number(each.dtype):
+            raise UnsupportedError(f"it takes a constant of type {each.dtype}")
+
+
+def _is_number(dtype: np.dtype) -> bool:
+    return dtype.name in ("int4", "uint4") or (dtype.kind in "biuf" and dtype.isbuiltin == 1)
 
 
 def _output(g: Graph, value: Value) -> Tensor:
@@ -95,7 +113,7 @@ def _find(values: dict[str, Any], name: str) -> Any:
 
 def _stand_in(g: Graph, name: str) -> Any:
     """What a refused node would have made, so that the nodes after it can be checked too."""
-    with contextlib.suppress(NotImplementedError):
+    with contextlib.suppress(UnsupportedError):
         return g.placeholder(name)
     return _UNKNOWN
 

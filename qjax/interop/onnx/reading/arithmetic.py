@@ -8,6 +8,7 @@ import numpy as np
 
 from qjax import steps
 from qjax.formats import INT32
+from qjax.interop.errors import broadcast_shape, require
 from qjax.interop.onnx.floats import CURVES, OPERATIONS, Curve, evaluate, holding
 from qjax.interop.onnx.parse import Operator
 from qjax.interop.onnx.reading.graph import Graph
@@ -15,13 +16,15 @@ from qjax.interop.onnx.reading.registry import reads
 from qjax.interop.onnx.reading.values import Coded, Value, computed, known
 from qjax.network import Tensor
 from qjax.qarray import Grid
+from qjax.targets import UnsupportedError
 
 _FUSED: dict[str, Any] = {"add": steps.Add, "multiply": steps.Mul}
 
 
 @reads(*OPERATIONS)
-def _binary(g: Graph, op: Operator, *operands: Any) -> Any:
-    return functools.reduce(functools.partial(apply, g, OPERATIONS[op.kind]), operands)
+def _binary(g: Graph, op: Operator, first: Any, *others: Any) -> Any:
+    require(len(others) == 1 or op.kind in ("Max", "Min"), "it must have two inputs")
+    return functools.reduce(functools.partial(apply, g, OPERATIONS[op.kind]), others, first)
 
 
 @reads("Relu")
@@ -53,10 +56,10 @@ def _hard_sigmoid(g: Graph, op: Operator, x: Any) -> Any:
 
 @reads(*CURVES)
 def _curve(g: Graph, op: Operator, x: Any, *constants: Any) -> Any:
-    if len(constants) != (op.kind == "PRelu"):
-        raise TypeError(f"{op.kind} cannot take {1 + len(constants)} inputs")
+    require(len(constants) == (op.kind == "PRelu"), f"it has {1 + len(constants)} inputs")
     if not isinstance(x, Value):
-        g.model.reserve(np.broadcast_shapes(x.shape, *(each.shape for each in constants)))
+        g.model.reserve(broadcast_shape(x.shape, *(known(each).shape for each in constants)))
+        require(known(x).dtype != bool, "it takes booleans")
         return evaluate([Curve(op.kind, tuple(map(known, constants)))], known(x))
     x, *arrays = g.aligned(x, *constants) if constants else (x,)
     return x.then(Curve(op.kind, tuple(each.astype(np.float32) for each in arrays)))
@@ -70,8 +73,10 @@ def _leaky_relu(g: Graph, op: Operator, x: Any) -> Value:
 @reads("BatchNormalization")
 def _batch_norm(g: Graph, op: Operator, x: Any, *statistics: Any) -> Value:
     if op.get("training_mode", 0):
-        raise NotImplementedError("it is in training mode")
-    shape = (-1, *[1] * (len(x.shape) - 2))
+        raise UnsupportedError("it is in training mode")
+    require(len(statistics) == 4, "it must have five inputs")
+    require(len({known(each).size for each in statistics}) == 1, "its statistics differ in size")
+    shape = (known(statistics[0]).size, *[1] * (len(x.shape) - 2))
     gamma, beta, mean, variance = (known(each).reshape(shape) for each in statistics)
     # ONNX Runtime's order of operations.
     gain = 1 / np.sqrt(variance + np.float32(op.get("epsilon", 1e-5))) * gamma
@@ -86,7 +91,8 @@ def apply(g: Graph, operation: str, a: Any, b: Any) -> Any:
         is_first = isinstance(b, Value)
         return _with_constant(g, operation, *((b, a) if is_first else (a, b)), is_first)
     a, b = known(a), known(b)
-    g.model.reserve(np.broadcast_shapes(a.shape, b.shape))
+    require(a.dtype != bool, "it takes booleans")
+    g.model.reserve(broadcast_shape(a.shape, b.shape))
     return getattr(np, operation)(a, b).astype(a.dtype)
 
 
@@ -136,8 +142,9 @@ def _clipped(g: Graph, operation: str, codes: Tensor, limit: np.ndarray) -> Tens
 
 def _of_values(g: Graph, operation: str, a: Value, b: Value) -> Value:
     if len(a.shape) != len(b.shape):
-        raise NotImplementedError("its inputs have different ranks, so their batch axes differ")
+        raise UnsupportedError("its inputs have different ranks, so their batch axes differ")
     a, b = a.then(), b.then()
+    broadcast_shape(a.shape, b.shape)
     if np.prod(a.shape) >= np.prod(b.shape):
         b = g.arrange(b, (a := g.arrange(a)).axes)
     else:

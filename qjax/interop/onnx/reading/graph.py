@@ -10,12 +10,13 @@ import numpy as np
 
 from qjax import steps
 from qjax.formats import INT32, format_of, reach_of
-from qjax.interop.errors import InvalidModelError, checked_shape
+from qjax.interop.errors import broadcast_shape, checked_shape, require
 from qjax.interop.onnx.parse import Model
 from qjax.interop.onnx.reading.values import Value, known
 from qjax.network import Network, Node, Tensor, needed
 from qjax.qarray import Grid
 from qjax.steps import Step
+from qjax.targets import UnsupportedError
 
 
 class Graph:
@@ -23,13 +24,14 @@ class Graph:
 
     Attributes:
         batch: The batch size that the file's constants assume.
+        has_fixed_batch: Whether the file's inputs state it.
         scope: What new tensors are named after: the operator that is being read.
         unlabelled: Codes whose grid only the operator that reads them will tell.
     """
 
     def __init__(self, model: Model, target: str) -> None:
         self.model, self.target = model, target
-        self.batch, self.scope = 1, ""
+        self.batch, self.scope, self.has_fixed_batch = 1, "", True
         self._nodes: list[Node] = []
         self._inputs: list[Tensor] = []
         self._names: dict[str, str] = {}
@@ -41,13 +43,14 @@ class Graph:
         """A tensor that no node makes, of the type that the file declares."""
         declared = self.model.declared.get(name)
         if declared is None or not declared.shape or None in declared.shape[1:]:
-            raise NotImplementedError("it needs a batch axis, and a fixed size on every other axis")
+            raise UnsupportedError("it needs a batch axis, and a fixed size on every other axis")
         if declared.dtype.name not in ("float32", "int8", "uint8", "int16", "uint16", "int32"):
-            raise NotImplementedError(f"it holds {declared.dtype}")
+            raise UnsupportedError(f"it holds {declared.dtype}")
         format = None if declared.dtype == np.float32 else format_of(declared.dtype)
         tensor = Tensor(name, (1, *(size or 1 for size in declared.shape[1:])), format)
         if is_input:
             self.batch = declared.shape[0] or self.batch
+            self.has_fixed_batch &= declared.shape[0] is not None
             self._inputs.append(tensor)
             self.unlabelled.add(name)
         return Value.of(tensor)
@@ -62,7 +65,7 @@ class Graph:
     ) -> Tensor:
         """Adds a node whose result holds codes on `grid`, or floats. `reach` bounds its sums."""
         if shape is None and step.is_elementwise:
-            shape = np.broadcast_shapes(*(each.shape for each in inputs))
+            shape = broadcast_shape(*(each.shape for each in inputs))
         elif shape is None:
             examples = (jax.ShapeDtypeStruct(each.shape, each.dtype) for each in inputs)
             shape = jax.eval_shape(lambda *values: step(*values), *examples).shape
@@ -70,7 +73,7 @@ class Graph:
         while name in self.model.needed:
             name += "_"
         if 0 in (shape := checked_shape(name, shape)):
-            raise InvalidModelError(f"its result has the empty shape {shape}")
+            raise UnsupportedError(f"its result has the empty shape {shape}")
         output = Tensor(name, shape) if grid is None else Tensor.on(name, shape, grid)
         self._nodes.append(Node(step, tuple(each.name for each in inputs), output))
         if reach is not None:
@@ -117,8 +120,9 @@ class Graph:
         By default the axes are those that move the least.
         """
         if not value.shape or value.shape[0] != 1:
-            raise NotImplementedError(f"its input, of shape {value.shape}, has no batch axis")
+            raise UnsupportedError(f"its input, of shape {value.shape}, has no batch axis")
         shape, source = value.shape, value.source
+        require(axes is None or len(axes) == len(shape), f"it cannot take the shape {shape}")
         is_view = shape == tuple(source.shape[axis] for axis in value.order)
         if (places := value.places) is None:
             flat = self._permuted(Value.of(source, None, *value.chain), value.order, shape)
@@ -149,9 +153,9 @@ class Graph:
     def aligned(self, value: Value, *constants: Any) -> tuple[Any, ...]:
         """The value, then constants that broadcast against it in the file, laid out for it."""
         arrays = [known(each) for each in constants]
-        shape = np.broadcast_shapes(value.shape, *(each.shape for each in arrays))
+        shape = broadcast_shape(value.shape, *(each.shape for each in arrays))
         if math.prod(shape) != math.prod(value.shape):
-            raise NotImplementedError("a constant is larger than the tensor that it applies to")
+            raise UnsupportedError("a constant is larger than the tensor that it applies to")
         value = dataclasses.replace(value, shape=shape)
         arrays = [each.ravel()[:1] if np.all(each == each.flat[0]) else each for each in arrays]
         if value.places is None and any(each.size > 1 for each in arrays):

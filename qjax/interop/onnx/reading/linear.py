@@ -8,7 +8,7 @@ import numpy as np
 
 from qjax import steps
 from qjax.formats import BIPOLAR, INT32, reach_of
-from qjax.interop.errors import InvalidModelError
+from qjax.interop.errors import InvalidModelError, checked_shape, require
 from qjax.interop.onnx.floats import holding
 from qjax.interop.onnx.parse import QONNX_DOMAIN, Operator
 from qjax.interop.onnx.reading.arithmetic import apply
@@ -23,23 +23,35 @@ from qjax.interop.onnx.reading.values import (
     known,
     rearranged,
 )
-from qjax.interop.onnx.reading.windows import transposed_window_of, window_of
+from qjax.interop.onnx.reading.windows import require_spatial, transposed_window_of, windowed
 from qjax.network import Tensor
 from qjax.qarray import Grid
+from qjax.targets import UnsupportedError
 from qjax.window import Window
 
 
 @reads("Conv")
 def _conv(g: Graph, op: Operator, x: Any, weights: Any, bias: Any = None) -> Value:
-    x = g.arrange(computed(x), channels_last(len(x.shape)))
+    x, groups = _convolved(g, op, x, weights)
+    require(weights.shape[1] * groups == x.shape[1], f"its kernel does not fit shape {x.shape}")
     kernel = rearranged(weights, lambda w: np.moveaxis(w, (0, 1), (-1, -2)))
-    window = window_of(op, x.shape[2:], kernel.shape[:-2])
-    return _layer(g, x, kernel, bias, **_geometry(window, op.get("group", 1)))
+    x, window = windowed(g, op, x, kernel.shape[:-2])
+    return _layer(g, x, kernel, bias, op.rounds_bias, **_geometry(window, groups))
+
+
+def _convolved(g: Graph, op: Operator, x: Any, weights: Any) -> tuple[Value, int]:
+    """A convolution's input with its channels last, and its number of groups."""
+    require_spatial(computed(x))
+    shape, groups = known(weights).shape, op.get("group", 1)
+    require(len(shape) == len(x.shape) and all(shape), f"its kernel has the shape {shape}")
+    require(groups > 0 and shape[0] % groups == 0, f"it cannot form {groups} groups")
+    return g.arrange(x, channels_last(len(x.shape))), groups
 
 
 @reads("ConvTranspose")
 def _conv_transpose(g: Graph, op: Operator, x: Any, weights: Any, bias: Any = None) -> Value:
-    x, groups = g.arrange(computed(x), channels_last(len(x.shape))), op.get("group", 1)
+    x, groups = _convolved(g, op, x, weights)
+    require(weights.shape[0] == x.shape[1], f"its kernel does not fit shape {x.shape}")
 
     def flipped(w: np.ndarray) -> np.ndarray:
         w = np.flip(w, tuple(range(2, w.ndim))).reshape(groups, -1, *w.shape[1:])
@@ -49,9 +61,10 @@ def _conv_transpose(g: Graph, op: Operator, x: Any, weights: Any, bias: Any = No
     kernel = rearranged(weights, flipped)
     window = transposed_window_of(op, x.shape[2:], kernel.shape[:-2])
     g.model.reserve(window.strides)
+    checked_shape("padding", [abs(side) for pair in window.padding for side in pair])
     kept = tuple((max(low, 0), max(high, 0)) for low, high in window.padding)
     geometry = _geometry(dataclasses.replace(window, padding=kept), groups)
-    y = _layer(g, x, kernel, bias, transposed=True, **geometry)
+    y = _layer(g, x, kernel, bias, op.rounds_bias, transposed=True, **geometry)
     if kept == window.padding:
         return y
     crops = [(-min(low, 0), min(high, 0) or None, 1) for low, high in window.padding]
@@ -61,7 +74,9 @@ def _conv_transpose(g: Graph, op: Operator, x: Any, weights: Any, bias: Any = No
 @reads("MatMul")
 def _matmul(g: Graph, op: Operator, x: Any, weights: Any, bias: Any = None) -> Value:
     x, rank, source = computed(x), len(x.shape), x.source.shape
-    channels, features = known(weights).shape
+    if known(weights).ndim != 2 or rank == 1 or not all(weights.shape):
+        raise UnsupportedError(f"it multiplies shapes {x.shape} and {weights.shape}, not matrices")
+    channels, features = weights.shape
     if rank < 2 or x.shape[-1] != channels:
         raise InvalidModelError(f"it multiplies shapes {x.shape} and {weights.shape}")
     shape = (*x.shape[:-1], features)
@@ -71,19 +86,25 @@ def _matmul(g: Graph, op: Operator, x: Any, weights: Any, bias: Any = None) -> V
         weights = rearranged(weights, lambda w: w[stored])
         x = dataclasses.replace(Value.of(x.source, None, *x.chain), shape=(1, channels))
     x = x.with_batch_axis()
-    y = _layer(g, g.arrange(x, range(len(x.shape))), weights, bias)
+    # ONNX Runtime makes a Gemm of a MatMul with more axes only if it knows all their sizes.
+    rounds_bias = op.rounds_bias and (rank == 2 or g.has_fixed_batch)
+    y = _layer(g, g.arrange(x, range(len(x.shape))), weights, bias, rounds_bias)
     return dataclasses.replace(y, shape=shape)
 
 
 @reads("Gemm")
 def _gemm(g: Graph, op: Operator, x: Any, weights: Any, bias: Any = None) -> Value:
     if op.get("transA", 0):
-        raise NotImplementedError("it transposes its input, and so the batch axis")
+        raise UnsupportedError("it transposes its input, and so the batch axis")
     weights = rearranged(weights, np.transpose) if op.get("transB", 0) else weights
     alpha, beta = np.float32(op.get("alpha", 1.0)), np.float32(op.get("beta", 1.0))
-    if alpha == beta == 1 and not isinstance(bias, Value):
+    is_row = bias is None or not (isinstance(bias, Value) or math.prod(bias.shape[:-1]) > 1)
+    if alpha == beta == 1 and is_row:
         return _matmul(g, op, x, weights, bias)
-    y = apply(g, "multiply", _matmul(g, op, x, weights), alpha)
+    y = _matmul(g, op, x, weights)
+    if op.rounds_bias and y.grid and y.grid.scale.size in (1, bias.size):
+        bias = np.rint(bias / y.grid.scale) * y.grid.scale
+    y = apply(g, "multiply", y, alpha)
     return y if bias is None else apply(g, "add", y, apply(g, "multiply", bias, beta))
 
 
@@ -91,6 +112,7 @@ def _gemm(g: Graph, op: Operator, x: Any, weights: Any, bias: Any = None) -> Val
 def _xnor_matmul(g: Graph, op: Operator, x: Any, weights: Any) -> Value:
     # A one in the input agrees with the ones among the weights, and a zero with the zeros.
     bits = known(weights).astype(np.float32)
+    require(bits.ndim == 2, f"its weights have the shape {bits.shape}")
     return _matmul(g, op, x, 2 * bits - 1, (1 - bits).sum(0))
 
 
@@ -126,11 +148,14 @@ def _is_code(zero: np.ndarray, scale: np.ndarray, grid: Grid) -> bool:
     return bool(is_whole and grid.format.min <= zero <= grid.format.max and np.all(scale > 0))
 
 
-def _layer(g: Graph, x: Value, kernel: Known, bias: Any, **geometry: Any) -> Value:
+def _layer(
+    g: Graph, x: Value, kernel: Known, bias: Any, rounds_bias: bool, **geometry: Any
+) -> Value:
     """A layer on an arranged input, with a kernel of shape `(*window, in / groups, out)`."""
     features, groups = g.model.reserve(kernel.shape)[-1], geometry.get("feature_group_count", 1)
     if bias is not None and known(bias).size not in (1, features):
         raise InvalidModelError(f"it has {features} features and a bias of shape {bias.shape}")
+    rounds_bias = rounds_bias and bias is not None and bias.size == features
     bias = None if bias is None else rearranged(bias, lambda b: np.resize(b, features))
     x, integers = as_codes(g, x), _integers(g, kernel)
     grid = x.grid if x.is_uniform or groups == x.source.shape[-1] > 1 else None
@@ -146,6 +171,8 @@ def _layer(g: Graph, x: Value, kernel: Known, bias: Any, **geometry: Any) -> Val
 
     scale = np.repeat(grid.scale, features // groups if grid.scale.size > 1 else 1)
     sums_grid = Grid(scale * kernel_grid.scale, np.int32(0), INT32)
+    if rounds_bias and grid.scale.size == 1:
+        bias = Coded.of(np.rint(bias / sums_grid.scale), sums_grid.scale, 0, INT32)
     units = _units(bias, sums_grid.scale)
     single = dataclasses.replace(grid, scale=grid.scale[:1])
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from qjax import steps
 from qjax.formats import BIPOLAR, TERNARY, Format, Int
-from qjax.interop.errors import InvalidModelError
+from qjax.interop.errors import InvalidModelError, broadcast_shape, require
 from qjax.interop.onnx.floats import ROUNDINGS, Curve, evaluate, holding, is_monotone
 from qjax.interop.onnx.parse import QONNX_DOMAIN, Operator
 from qjax.interop.onnx.reading.arithmetic import apply
@@ -16,6 +16,7 @@ from qjax.interop.onnx.reading.quantizers import codes_of, scales_of
 from qjax.interop.onnx.reading.registry import reads
 from qjax.interop.onnx.reading.values import Coded, Value, computed, known, unit_grid
 from qjax.qarray import Grid
+from qjax.targets import UnsupportedError
 
 _ONE = np.float32(1)
 _NAMED: dict[str, Format] = {"BIPOLAR": BIPOLAR, "TERNARY": TERNARY, "BINARY": Int(1, signed=False)}
@@ -23,7 +24,11 @@ _NAMED: dict[str, Format] = {"BIPOLAR": BIPOLAR, "TERNARY": TERNARY, "BINARY": I
 
 @reads("Quant", "IntQuant", domain=QONNX_DOMAIN)
 def _quant(g: Graph, op: Operator, x: Any, scale: Any, zero_point: Any, bits: Any) -> Any:
-    return quantized(g, x, _format(op, bits, 1), _rounding(op, "ROUND"), scale, zero_point)
+    low, high = _limits(op, bits, 1)
+    if low == high and not op.get("signed", 1):
+        raise UnsupportedError("it has a single code")
+    format = BIPOLAR if high == 0 else Int(_width(bits), low < 0, bool(op.get("narrow", 1)))
+    return quantized(g, x, format, _rounding(op, "ROUND"), scale, zero_point)
 
 
 @reads("BipolarQuant", domain=QONNX_DOMAIN)
@@ -36,16 +41,25 @@ def _bipolar_quant(g: Graph, op: Operator, x: Any, scale: Any) -> Any:
 
 @reads("Trunc", domain=QONNX_DOMAIN)
 def _trunc(g: Graph, op: Operator, x: Any, scale: Any, zero: Any, bits: Any, *rest: Any) -> Value:
+    require(len(rest) in (1, 2), f"it has {4 + len(rest)} inputs")
     scale, zero, out_bits = scales_of(scale), known(zero).astype(np.float32), known(rest[-1])
     whole = apply(g, "add", apply(g, "divide", computed(x), scale), zero).then(Curve("Round"))
     if len(rest) == 2:
-        out_scale, format = scales_of(rest[0]), _format(op, out_bits, 0)
+        out_scale, (low, high) = scales_of(rest[0]), _limits(op, out_bits, 0)
+        broadcast_shape(out_scale.shape, scale.shape, zero.shape)
         divisor = 2 ** np.round(np.log2(out_scale / scale))
-        zero = zero / divisor
+        zero, whole = zero / divisor, apply(g, "divide", whole, divisor)
+        if high > 0:
+            format = Int(_width(out_bits), low < 0, bool(op.get("narrow", 0)))
+        else:
+            # One signed bit holds -1 and 0 here, where Quant makes it bipolar.
+            whole = apply(g, "minimum", apply(g, "maximum", whole, np.float32(low)), np.float32(0))
+            format = TERNARY
     else:
         # The first version neither clips nor changes the scale.
-        out_scale, divisor, format = scale, 2 ** (known(bits) - out_bits), None
-    codes = quantized(g, apply(g, "divide", whole, divisor), format, _rounding(op, "FLOOR"))
+        out_scale, format = scale, None
+        whole = apply(g, "divide", whole, np.float32(2.0 ** (_width(bits) - _width(out_bits))))
+    codes = quantized(g, whole, format, _rounding(op, "FLOOR"))
     return apply(
         g, "multiply", apply(g, "subtract", codes, zero) if zero.any() else codes, out_scale
     )
@@ -53,13 +67,15 @@ def _trunc(g: Graph, op: Operator, x: Any, scale: Any, zero: Any, bits: Any, *re
 
 @reads("MultiThreshold", domain=QONNX_DOMAIN)
 def _multithreshold(g: Graph, op: Operator, x: Any, thresholds: Any) -> Value:
+    require(known(thresholds).ndim == 2, f"its thresholds have the shape {thresholds.shape}")
+    require(all(thresholds.shape), "it has no thresholds")
     table, rank = np.sort(known(thresholds).astype(np.float32)), len(x.shape)
     channels, count = table.shape
     x = computed(x).then()
     if channels > 1:
         layout = op.get("data_layout", "") or ("NWC" if rank == 3 else "NC")
         axis = min(layout.index("C") if "C" in layout else 1, rank - 1)
-        if x.shape[axis] != channels:
+        if rank < 2 or x.shape[axis] != channels:
             raise InvalidModelError(f"it has {channels} rows of thresholds for shape {x.shape}")
         x = g.arrange(x, (*(each for each in range(rank) if each != axis), axis))
 
@@ -114,11 +130,11 @@ def quantized(
         return np.clip(whole.astype(np.int64), format.min, format.max)
 
     if not isinstance(x, Value):
-        g.model.reserve(np.broadcast_shapes(x.shape, scale.shape, zero.shape))
+        g.model.reserve(broadcast_shape(x.shape, scale.shape, zero.shape))
         return Coded.of(codes(known(x)).astype(format.dtype), scale, zero, format)
 
-    is_grid = scale.ndim == 1 and zero.size == 1 and zero == np.rint(zero) and abs(zero) < 2**16
-    if is_grid:
+    is_grid = scale.ndim == 1 and zero.size == 1 and zero == np.rint(zero)
+    if is_grid and format.min <= zero <= format.max:
         grid = Grid(scale, zero.astype(np.int32), format)
         if x.source.format is None and np.all(scale == 1) and zero == 0:
             x, own = _scaled(x, format)
@@ -153,18 +169,25 @@ def _unclipped(g: Graph, x: Value) -> Format:
     return holding(int(np.floor(ends.min())), int(np.ceil(ends.max())))
 
 
-def _format(op: Operator, bits: Any, narrow: int) -> Format:
+def _width(bits: Any) -> int:
     widths = np.unique(known(bits))
     if widths.size != 1 or widths[0] not in range(1, 33):
-        raise NotImplementedError(f"its bit width must be one whole number up to 32, got {widths}")
-    width, is_signed = int(widths[0]), bool(op.get("signed", 1))
-    if width == 1 and is_signed:
-        return BIPOLAR
-    return Int(width, is_signed, bool(op.get("narrow", narrow)))
+        raise UnsupportedError(f"its bit width must be one whole number up to 32, got {widths}")
+    return int(widths[0])
+
+
+def _limits(op: Operator, bits: Any, narrow: int) -> tuple[int, int]:
+    """The lowest and highest codes. `narrow` is that attribute's default."""
+    width, is_narrow = _width(bits), bool(op.get("narrow", narrow))
+    if op.get("signed", 1):
+        return is_narrow - 2 ** (width - 1), 2 ** (width - 1) - 1
+    if width == 32:
+        raise UnsupportedError("its codes do not fit int32")
+    return 0, 2**width - 1 - is_narrow
 
 
 def _rounding(op: Operator, default: str) -> str:
     mode = op.get("rounding_mode", default).upper().replace("HALF_EVEN", "ROUND")
     if mode not in ROUNDINGS:
-        raise NotImplementedError(f"it has the unknown rounding mode {mode!r}")
+        raise UnsupportedError(f"it has the unknown rounding mode {mode!r}")
     return mode

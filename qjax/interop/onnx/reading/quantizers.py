@@ -7,15 +7,16 @@ import numpy as np
 
 from qjax import steps
 from qjax.formats import Format, Int, format_of
-from qjax.interop.errors import InvalidModelError
+from qjax.interop.errors import InvalidModelError, axis_of, require
 from qjax.interop.onnx.floats import evaluate, is_monotone
-from qjax.interop.onnx.parse import RUNTIME_DOMAIN, Operator
+from qjax.interop.onnx.parse import RUNTIME_DOMAIN, Operator, dtype_of
 from qjax.interop.onnx.reading.graph import Graph
 from qjax.interop.onnx.reading.registry import reads
 from qjax.interop.onnx.reading.values import Coded, Value, known
 from qjax.network import Tensor
 from qjax.qarray import Grid
 from qjax.steps import Step, host
+from qjax.targets import UnsupportedError
 
 _CODE_TYPES = {2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 21: "uint4", 22: "int4"}
 
@@ -24,13 +25,16 @@ _CODE_TYPES = {2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 21: "uint4", 22: 
 @reads("QuantizeLinear", domain=RUNTIME_DOMAIN)
 def quantize_linear(g: Graph, op: Operator, x: Any, scale: Any, zero_point: Any = None) -> Any:
     kind = _CODE_TYPES.get(op.get("output_dtype", 0) or 2, "floats")
-    format = _code_format(kind if zero_point is None else known(zero_point).dtype.name)
+    stored = kind if zero_point is None else known(zero_point).dtype.name
+    format = _code_format(stored)
+    require(kind == stored or not op.get("output_dtype", 0), "its zero point is no output_dtype")
+    scale = _in_float32(op, "precision", scale)
     scale, zero_point = _parameters(op, x, scale, zero_point)
     if not isinstance(x, Value):
         grid = Grid(scale, zero_point, format)
         return host.quantize("half_even", known(x), grid).astype(format.dtype)
-    if scale.size > 1 or x.is_codes:
-        raise NotImplementedError("it must quantize floats, with one scale for the whole tensor")
+    if scale.size > 1 or zero_point.size > 1 or x.is_codes:
+        raise UnsupportedError("it must quantize floats, with one scale for the whole tensor")
     grid = Grid(scale.reshape(()), zero_point.reshape(()), format)
     return x.over(x.fused(grid) if x.fused else linear_codes(g, x, grid))
 
@@ -38,15 +42,22 @@ def quantize_linear(g: Graph, op: Operator, x: Any, scale: Any, zero_point: Any 
 def linear_codes(g: Graph, x: Value, grid: Grid) -> Tensor:
     """QuantizeLinear on a computed tensor."""
     step = steps.Quantize.build("onnxruntime", grid)
-    if (own := x.single_grid) and host.same_grid(own, grid):
+    if is_on(x, grid):
         return x.source
     return codes_of(g, x, grid, step, lambda real: host.quantize("half_even", real, grid))
+
+
+def is_on(x: Value, grid: Grid) -> bool:
+    """Whether `x` is just codes of that format, scale and zero point, dequantized."""
+    own = x.single_grid
+    return own is not None and own.format == grid.format and host.same_grid(own, grid)
 
 
 @reads("DequantizeLinear")
 @reads("DequantizeLinear", domain=RUNTIME_DOMAIN)
 def dequantize_linear(g: Graph, op: Operator, x: Any, scale: Any, zero_point: Any = None) -> Any:
-    scale, zero_point = _parameters(op, x, scale, zero_point)
+    require(x is not None, "it lacks an input")
+    scale, zero_point = _parameters(op, x, _in_float32(op, "output_dtype", scale), zero_point)
     if not isinstance(x, Value):
         format = _code_format(known(x).dtype.name)
         return Coded.of(known(x).astype(format.dtype), scale, zero_point, format)
@@ -54,17 +65,26 @@ def dequantize_linear(g: Graph, op: Operator, x: Any, scale: Any, zero_point: An
         raise InvalidModelError("its input holds no codes")
     x, scale, zero_point = g.aligned(x, scale, zero_point)
     if scale.ndim > 1 or zero_point.size > 1:
-        raise NotImplementedError("its scales or zero points vary along an axis of an activation")
+        raise UnsupportedError("its scales or zero points vary along an axis of an activation")
     grid = Grid(scale, zero_point, x.source.grid.format)
     if grid.format.bits <= 16 and not grid.format.min <= zero_point <= grid.format.max:
         raise InvalidModelError(f"its zero point {zero_point} is no {grid.format} code")
     return x.over(g.labelled(x.source, grid), steps.Dequantize.build(grid))
 
 
+def _in_float32(op: Operator, attribute: str, scale: Any) -> np.ndarray:
+    """A quantizer's scale. The type that it computes in is the attribute's, or else the scale's."""
+    scale, code = known(scale), op.get(attribute, 0)
+    dtype = dtype_of(op.outputs[0], code) if code else scale.dtype
+    if dtype != np.float32:
+        raise UnsupportedError(f"it computes in {dtype}, and qjax in float32")
+    return scale.astype(dtype)
+
+
 def _code_format(dtype: str) -> Format:
     """The format of one of ONNX's integer types."""
     if dtype not in (*_CODE_TYPES.values(), "int32"):
-        raise NotImplementedError(f"its codes are {dtype}")
+        raise UnsupportedError(f"its codes are {dtype}")
     return Int(4, signed=dtype == "int4") if dtype.endswith("int4") else format_of(dtype)
 
 
@@ -104,19 +124,21 @@ def scales_of(scale: Any) -> np.ndarray:
         raise InvalidModelError("its scale is not a positive number")
     # QKeras's converter writes powers of two in other types, in which they divide alike.
     if scale.dtype != np.float32 and np.any(np.frexp(scale)[0] != 0.5):
-        raise NotImplementedError(f"its scale is {scale.dtype}, and qjax computes in float32")
+        raise UnsupportedError(f"its scale is {scale.dtype}, and qjax computes in float32")
     return scale.astype(np.float32)
 
 
 def _parameters(op: Operator, x: Any, scale: Any, zero_point: Any) -> tuple[np.ndarray, np.ndarray]:
     """ONNX's scale and zero point, shaped to broadcast against `x`."""
     if op.get("block_size", 0):
-        raise NotImplementedError("it has a scale for each block")
+        raise UnsupportedError("it has a scale for each block")
     scale = scales_of(scale)
     zero_point = np.int32(0) if zero_point is None else known(zero_point).astype(np.int32)
     if scale.size == zero_point.size == 1:
         return scale.reshape(()), zero_point.reshape(())
-    axis = range(len(x.shape))[op.get("axis", 1)]
+    axis = axis_of(op.get("axis", 1), len(x.shape))
+    if axis == 0 and isinstance(x, Value):
+        raise UnsupportedError("its scales vary along the batch axis")
     if {scale.size, zero_point.size} - {1, x.shape[axis]}:
         raise InvalidModelError(f"it has {scale.size} scales for axis {axis} of shape {x.shape}")
     shape = (-1, *[1] * (len(x.shape) - 1 - axis))

@@ -11,18 +11,21 @@ import numpy as np
 
 from qjax import steps
 from qjax.formats import INT32, Int
+from qjax.interop.errors import axis_of, checked_window, require
 from qjax.interop.onnx.floats import Curve, evaluate, is_monotone
 from qjax.interop.onnx.parse import QONNX_DOMAIN, Operator
 from qjax.interop.onnx.reading.arithmetic import apply
 from qjax.interop.onnx.reading.graph import Graph
 from qjax.interop.onnx.reading.linear import as_codes
+from qjax.interop.onnx.reading.moves import integers, listed
 from qjax.interop.onnx.reading.qonnx import quantized
 from qjax.interop.onnx.reading.registry import reads
-from qjax.interop.onnx.reading.values import Value, channels_last, computed, known, unit_grid
-from qjax.interop.onnx.reading.windows import pads_of, window_of
+from qjax.interop.onnx.reading.values import Value, channels_last, computed, unit_grid
+from qjax.interop.onnx.reading.windows import pads_of, require_spatial, windowed
 from qjax.ops.hlslib import average_shift
 from qjax.qarray import Grid
 from qjax.steps import Step
+from qjax.targets import UnsupportedError
 from qjax.window import Window
 
 
@@ -55,7 +58,7 @@ def _average_pool(g: Graph, op: Operator, x: Any) -> Value:
     counts_padding = bool(op.get("count_include_pad", 0))
     pads = pads_of(op, len(window.shape))
     if counts_padding and op.get("ceil_mode", 0) and window.padding != tuple(pads):
-        raise NotImplementedError("it counts its padding, and ceil_mode adds a partial window")
+        raise UnsupportedError("it counts its padding, and ceil_mode adds a partial window")
     g.model.reserve((*x.source.shape[1:-1], window.taps))
     if window.is_padded and not counts_padding:
         y = Value.of(g.emit(steps.AvgPool(*geometry), g.applied(x.then()).source), x.axes)
@@ -72,7 +75,8 @@ def _average_pool(g: Graph, op: Operator, x: Any) -> Value:
 def _quant_average_pool(g: Graph, op: Operator, x: Any) -> Value:
     size, bits = op.get("kernel", int), min(op.get("ibits", int), 32)
     x = g.arrange(computed(x), range(4) if op.get("data_layout", "") == "NHWC" else (0, 2, 3, 1))
-    window = Window.over(x.source.shape[1:-1], size, op.get("stride", int))
+    window = checked_window(x.source.shape[1:-1], size, op.get("stride", int))
+    require(min(bits, op.get("obits", int)) > 0, "its bit widths must be positive")
     shift = average_shift(size**2, bits, op.get("obits", int))
     sums = _window_sums(g, x, window).then(Curve("Round"))
     return quantized(g, apply(g, "divide", sums, np.float32(2.0**shift)), mode="FLOOR")
@@ -80,24 +84,24 @@ def _quant_average_pool(g: Graph, op: Operator, x: Any) -> Value:
 
 @reads("GlobalAveragePool")
 def _global_average_pool(g: Graph, op: Operator, x: Any) -> Value:
+    require_spatial(computed(x))
     first = 1 if op.get("channels_last", 0) else 2
     return _reduced(g, computed(x), range(first, first + len(x.shape) - 2), True, "ReduceMean")
 
 
 @reads("ReduceMean", "ReduceSum", "ReduceMax")
 def _reduce(g: Graph, op: Operator, x: Any, axes: Any = None) -> Value:
-    x, every = computed(x), range(len(x.shape))
-    listed = op.get("axes", []) if axes is None else known(axes).tolist()
-    if not listed and op.get("noop_with_empty_axes", 0):
+    rank, axes = len(computed(x).shape), listed(op, "axes", axes)
+    if not axes and op.get("noop_with_empty_axes", 0):
         return x
-    reduced = sorted({every[axis] for axis in listed or every})
+    reduced = sorted({axis_of(axis, rank) for axis in axes or range(rank)})
     return _reduced(g, x, reduced, bool(op.get("keepdims", 1)), op.kind)
 
 
 @reads("Softmax", "LogSoftmax")
 def _softmax(g: Graph, op: Operator, x: Any) -> Value:
     shape, is_flat = computed(x).shape, op.get("opset", g.model.opset) < 13
-    axis = range(len(shape))[op.get("axis", 1 if is_flat else -1)]
+    axis = axis_of(op.get("axis", 1 if is_flat else -1), len(shape))
     if is_flat and math.prod(shape[axis + 1 :]) > 1:
         flat = dataclasses.replace(x, shape=(*shape[:axis], math.prod(shape[axis:])))
         return dataclasses.replace(_softmax(g, op, flat), shape=shape)
@@ -113,8 +117,8 @@ def _softmax(g: Graph, op: Operator, x: Any) -> Value:
 @reads("ArgMax")
 def _argmax(g: Graph, op: Operator, x: Any) -> Value:
     if op.get("select_last_index", 0):
-        raise NotImplementedError("it gives ties to the last index")
-    axis = range(len(x.shape))[op.get("axis", 0)]
+        raise UnsupportedError("it gives ties to the last index")
+    axis = axis_of(op.get("axis", 0), len(x.shape))
     x, keepdims = _ranked(g, x, axis), bool(op.get("keepdims", 1))
     labels = g.emit(steps.ArgMax(-1, keepdims), x.source, grid=unit_grid(INT32))
     return Value.of(labels, x.axes[: len(labels.shape)])
@@ -123,10 +127,11 @@ def _argmax(g: Graph, op: Operator, x: Any) -> Value:
 @reads("TopK")
 def _top_k(g: Graph, op: Operator, x: Any, k: Any = None) -> tuple[Value, Value]:
     if not op.get("largest", 1):
-        raise NotImplementedError("it picks the smallest values")
-    x = _ranked(g, x, range(len(x.shape))[op.get("axis", -1)])
-    count = op.get("k", int) if k is None else int(known(k).item())
-    labels = g.emit(steps.TopK(count), x.source, grid=unit_grid(INT32))
+        raise UnsupportedError("it picks the smallest values")
+    x = _ranked(g, x, axis_of(op.get("axis", -1), len(x.shape)))
+    counts = [op.get("k", int)] if k is None else integers(k)
+    require(len(counts) == 1 and 0 < counts[0] <= x.source.shape[-1], f"it cannot pick {counts}")
+    labels = g.emit(steps.TopK(*counts), x.source, grid=unit_grid(INT32))
     values = g.emit_like(steps.Function(_take_labels, "top values"), x.source, labels)
     return Value.of(values, x.axes, *x.chain), Value.of(labels, x.axes)
 
@@ -143,19 +148,22 @@ def _ranked(g: Graph, x: Any, axis: int) -> Value:
 
 def _with_last(g: Graph, x: Value, axis: int) -> Value:
     if axis == 0:
-        raise NotImplementedError("it works along the batch axis")
+        raise UnsupportedError("it works along the batch axis")
     return g.arrange(x, (*(each for each in g.arrange(x).axes if each != axis), axis))
 
 
 def _pooled(g: Graph, op: Operator, x: Any) -> tuple[Value, Window]:
     """A pool's input with its channels last, and the pool's window."""
+    require_spatial(computed(x))
     rank, is_last = len(x.shape), op.kind.endswith("NHWC") or op.get("channels_last", 0)
     x = g.arrange(computed(x), range(rank) if is_last else channels_last(rank))
     spatial = x.source.shape[1:-1]
     shape = spatial if op.kind.startswith("Global") else op.get("kernel_shape", list)
-    window = window_of(op, spatial, shape)
+    x, window = windowed(g, op, x, shape)
     if window.extent != window.shape:
-        raise NotImplementedError("it is dilated")
+        raise UnsupportedError("it is dilated")
+    is_covered = all(max(pair) < n for pair, n in zip(window.padding, window.shape, strict=True))
+    require(is_covered, f"its padding {window.padding} must be less than its window")
     return x, window
 
 
@@ -175,7 +183,7 @@ def _window_sums(g: Graph, x: Value, window: Window) -> Value:
 
 def _reduced(g: Graph, x: Value, axes: Sequence[int], keepdims: bool, kind: str) -> Value:
     if 0 in axes:
-        raise NotImplementedError("it works along the batch axis")
+        raise UnsupportedError("it works along the batch axis")
     kept = [axis for axis in range(1, len(x.shape)) if axis not in axes]
     count, rest = (math.prod(x.shape[axis] for axis in each) for each in (axes, kept))
     sizes = [1 if axis in axes else size for axis, size in enumerate(x.shape)]

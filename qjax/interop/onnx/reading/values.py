@@ -9,10 +9,11 @@ import numpy as np
 
 from qjax import steps
 from qjax.formats import Format
-from qjax.interop.errors import InvalidModelError
+from qjax.interop.errors import broadcast_shape, require
 from qjax.network import Tensor
 from qjax.qarray import Grid
 from qjax.steps import Step
+from qjax.targets import UnsupportedError
 
 Axes = tuple[int, ...]
 
@@ -28,7 +29,10 @@ class Coded:
 
     @classmethod
     def of(cls, codes: Any, scale: Any, zero_point: Any, format: Format) -> "Coded":
-        scale, zero_point = (np.broadcast_to(each, codes.shape) for each in (scale, zero_point))
+        shape = broadcast_shape(codes.shape, np.shape(scale), np.shape(zero_point))
+        codes, scale, zero_point = (
+            np.broadcast_to(each, shape) for each in (codes, scale, zero_point)
+        )
         return cls(codes, scale, zero_point, format)
 
     @property
@@ -114,7 +118,7 @@ class Value:
     def then(self, *chain: Step) -> "Value":
         """The value after more float steps. With none, this just checks that it holds floats."""
         if self.is_codes:
-            raise NotImplementedError("it works on integer tensors, which qjax only dequantizes")
+            raise UnsupportedError("it works on integer tensors, which qjax only dequantizes")
         return self.over(self.source, *self.chain, *chain)
 
 
@@ -124,12 +128,18 @@ Known = np.ndarray | Coded
 def known(operand: Any) -> np.ndarray:
     """The values of an input that must be constant."""
     if isinstance(operand, Value):
-        raise NotImplementedError("it takes a computed tensor where qjax needs a constant")
+        raise UnsupportedError("it takes a computed tensor where qjax needs a constant")
     if isinstance(operand, Coded):
         return (operand.codes - operand.zero_point).astype(np.float32) * operand.scale
-    if operand is None:
-        raise InvalidModelError("it lacks an input")
+    require(operand is not None, "it lacks an input")
     return np.asarray(operand)
+
+
+def scalar(operand: Any) -> np.ndarray:
+    """An input that must be one constant number."""
+    array = known(operand)
+    require(array.size == 1, f"it takes a constant of shape {array.shape} for one number")
+    return array.reshape(())
 
 
 def rearranged(operand: Any, move: Callable[[np.ndarray], np.ndarray]) -> Known:
@@ -142,8 +152,9 @@ def rearranged(operand: Any, move: Callable[[np.ndarray], np.ndarray]) -> Known:
 
 def computed(operand: Any) -> Value:
     """An input that must depend on the model's own."""
+    require(operand is not None, "it lacks an input")
     if not isinstance(operand, Value):
-        raise NotImplementedError("it takes a constant where qjax needs a computed tensor")
+        raise UnsupportedError("it takes a constant where qjax needs a computed tensor")
     return operand
 
 

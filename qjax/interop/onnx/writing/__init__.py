@@ -13,6 +13,7 @@ from qjax.interop.errors import Refusals
 from qjax.interop.onnx.writing import layers  # noqa: F401
 from qjax.interop.onnx.writing.builder import WRITERS, Builder, Held
 from qjax.network import Network, Node, Tensor, needed
+from qjax.targets import UnsupportedError
 
 _OPSET, _IR_VERSION = 14, 7
 
@@ -60,7 +61,7 @@ def _write_node(b: Builder, node: Node, inputs: list[Tensor]) -> None:
     out, keys = node.output, ((b.target, kind) for kind in type(node.step).__mro__)
     writer = next((WRITERS[key] for key in keys if key in WRITERS), None)
     if writer is None:
-        raise NotImplementedError("the file has no operator for it")
+        raise UnsupportedError("the file has no operator for it")
     if out.dtype == np.int32 and inputs and all(each.format for each in inputs):
         b.reaches[out.name] = max(map(b.reach, inputs))
     b.held[out.name] = writer(b, node.step, out, *inputs)

@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 from qjax.formats import reach_of
 from qjax.network import Tensor
 from qjax.steps import Step
+from qjax.targets import UnsupportedError
 from qjax.window import Window
 
 Axes = tuple[int, ...]
@@ -112,7 +113,7 @@ class Builder:
     def together(self, *tensors: Tensor) -> tuple[list[str], Axes]:
         """Several tensors in one layout: a transposed one, if any of them is transposed."""
         if len({len(each.shape) for each in tensors}) > 1:
-            raise NotImplementedError("its inputs have different ranks")
+            raise UnsupportedError("its inputs have different ranks")
         axes = max(self.held[each.name].axes for each in tensors)
         return [self.get(each, axes).name for each in tensors], axes
 
@@ -128,7 +129,7 @@ class Builder:
         """Notes how large sums can get, which must be exact in float32."""
         self.reaches[sums.name] = reach
         if reach >= 2**24:
-            raise NotImplementedError(
+            raise UnsupportedError(
                 f"its sums can reach {reach}, and the runtime's float32 is exact only to 2**24; "
                 f"use fewer bits or fewer taps"
             )

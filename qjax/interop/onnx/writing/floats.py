@@ -9,6 +9,7 @@ from qjax import steps
 from qjax.interop.onnx.floats import OPERATIONS, Curve
 from qjax.interop.onnx.writing.builder import Builder, Held, operand, window_attributes, writes
 from qjax.network import Tensor
+from qjax.targets import UnsupportedError
 
 _KINDS = {operation: kind for kind, operation in OPERATIONS.items()}
 _FUNCTIONS = {jax.nn.softmax: "Softmax", jax.nn.log_softmax: "LogSoftmax"}
@@ -32,7 +33,7 @@ def _curve(b: Builder, step: Curve, out: Tensor, x: Tensor) -> Held:
 @writes(steps.Function)
 def _function(b: Builder, step: steps.Function, out: Tensor, x: Tensor, *others: Tensor) -> Held:
     if step.function not in _FUNCTIONS:
-        raise NotImplementedError(f"ONNX has no operator for the JAX function {step.name!r}")
+        raise UnsupportedError(f"ONNX has no operator for the JAX function {step.name!r}")
     name, axes = b.plain(x)
     return Held(b.op(_FUNCTIONS[step.function], name, axis=-1), axes)
 

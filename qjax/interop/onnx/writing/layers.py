@@ -13,6 +13,7 @@ from qjax.interop.onnx.writing.moves import pad
 from qjax.interop.onnx.writing.qonnx import quant
 from qjax.interop.onnx.writing.runtime import finished, grid_of, output_grid
 from qjax.network import Tensor
+from qjax.targets import UnsupportedError
 from qjax.window import Window
 
 
@@ -25,7 +26,7 @@ def _linear(b: Builder, step: steps.Linear, out: Tensor, x: Tensor) -> Held:
 def _as_convolution(step: steps.Linear, x: Tensor) -> tuple[Window, np.ndarray, Any]:
     """The window, kernel and bias. MatMul takes no bias, so a dense layer is a pointwise window."""
     if isinstance(step.bias, ops.Wide):
-        raise NotImplementedError("its sums need more than 32 bits")
+        raise UnsupportedError("its sums need more than 32 bits")
     spatial, kernel = x.shape[1:-1], np.asarray(step.kernel)
     window = Window.over(spatial, 1) if step.kind == "dense" else step.window(spatial)
     bias = None if step.bias is None else np.broadcast_to(step.bias, kernel.shape[-1])
@@ -65,7 +66,7 @@ def _in_integers(b: Builder, step: steps.Linear, out: Tensor, x: Tensor) -> str:
     geometry = {}
     if window.shape:
         if np.any(zero != zero[0]):
-            raise NotImplementedError("ONNX Runtime needs one zero point for a whole kernel")
+            raise UnsupportedError("ONNX Runtime needs one zero point for a whole kernel")
         if step.kind == "transposed":
             name, window = _spread(b, name, x, window, x_zero)
         kernel, zero, geometry = _features_first(kernel), zero[:1], _geometry(step, window)
@@ -76,7 +77,7 @@ def _in_integers(b: Builder, step: steps.Linear, out: Tensor, x: Tensor) -> str:
         return name if bias is None else b.op("Add", name, operand(bias, axes, np.int32))
 
     if step.kernel_scale is None:
-        raise NotImplementedError("its kernel's scale was traced, so it is not known")
+        raise UnsupportedError("its kernel's scale was traced, so it is not known")
     scale, zero = map(
         np.squeeze, np.broadcast_arrays(np.array(step.kernel_scale, np.float32), zero)
     )

@@ -8,6 +8,7 @@ import numpy as np
 from qjax import steps
 from qjax.interop.onnx.writing.builder import Builder, Held, window_attributes, writes
 from qjax.network import Tensor
+from qjax.targets import UnsupportedError
 
 
 @writes(steps.Constant)
@@ -35,7 +36,7 @@ def _transpose(b: Builder, step: steps.Transpose, out: Tensor, x: Tensor) -> Hel
 @writes(steps.Pad)
 def _pad(b: Builder, step: steps.Pad, out: Tensor, x: Tensor) -> Held:
     if step.mode not in ("constant", "reflect", "edge"):
-        raise NotImplementedError(f"ONNX has no padding mode {step.mode!r}")
+        raise UnsupportedError(f"ONNX has no padding mode {step.mode!r}")
     name, axes = b.get(x)
     widths = [((0, 0), *step.widths)[axis] for axis in axes]
     return Held(pad(b, name, widths, np.asarray(step.value, b.dtype(x)), step.mode), axes)
@@ -55,7 +56,7 @@ def _slice(b: Builder, step: steps.Slice, out: Tensor, x: Tensor) -> Held:
 @writes(steps.Concatenate)
 def _concatenate(b: Builder, step: steps.Concatenate, out: Tensor, *inputs: Tensor) -> Held:
     if any(b.is_constant(each) for each in inputs):
-        raise NotImplementedError("it joins a constant, which would not grow with the batch")
+        raise UnsupportedError("it joins a constant, which would not grow with the batch")
     names, axes = b.together(*inputs)
     return Held(b.op("Concat", *names, axis=axes.index(step.axis % len(axes))), axes)
 

@@ -22,6 +22,7 @@ from qjax.qarray import Grid
 from qjax.steps import host
 from qjax.steps.rescale import Rescale
 from qjax.steps.tabulated import Affine
+from qjax.targets import UnsupportedError
 
 _TARGET = "finn"
 _MODES = {rounding.name: mode for mode, rounding in ROUNDINGS.items()}
@@ -31,7 +32,7 @@ _LAYOUTS = ("NC", "NCW", "NCHW", "NCDHW")
 @writes(steps.Quantize, target=_TARGET)
 def _quantize(b: Builder, step: steps.Quantize, out: Tensor, x: Tensor) -> Held:
     if step.rule != "offset_first":
-        raise NotImplementedError("it adds its zero point after rounding, and Quant does so before")
+        raise UnsupportedError("it adds its zero point after rounding, and Quant does so before")
     return _codes(b, b.get(x), out, step.grid, step.rounding)
 
 
@@ -117,7 +118,7 @@ def quant(
     if format is BIPOLAR:
         return _custom(b, "BipolarQuant", (name, np.float32(1)), shape)
     if rounding not in _MODES:
-        raise NotImplementedError(f"Quant cannot round {rounding}")
+        raise UnsupportedError(f"Quant cannot round {rounding}")
     kind = {"signed": int(format.signed), "narrow": int(format.narrow)}
     inputs = (name, *map(np.float32, (1, 0, format.bits)))
     return _custom(b, "Quant", inputs, shape, rounding_mode=_MODES[rounding], **kind)

@@ -15,6 +15,7 @@ from qjax.interop.onnx.writing.builder import Builder, Held, window_attributes, 
 from qjax.interop.onnx.writing.moves import look_up
 from qjax.network import Tensor
 from qjax.steps import host
+from qjax.targets import UnsupportedError
 
 _TARGET = "onnxruntime"
 _SLOPES = {"identity": 1.0, "relu": 0.0}
@@ -23,7 +24,7 @@ _SLOPES = {"identity": 1.0, "relu": 0.0}
 @writes(steps.Quantize, target=_TARGET)
 def _quantize(b: Builder, step: steps.Quantize, out: Tensor, x: Tensor) -> Held:
     if step.rounding != "half_even":
-        raise NotImplementedError(f"QuantizeLinear cannot round {step.rounding}")
+        raise UnsupportedError(f"QuantizeLinear cannot round {step.rounding}")
     name, axes = b.get(x)
     return Held(finished(b, b.op("QuantizeLinear", name, *grid_of(out)), out, out), axes)
 
@@ -61,7 +62,7 @@ def _table(b: Builder, step: Any, out: Tensor, x: Tensor) -> Held:
     format = x.grid.format
     entries = np.asarray(step(host.codes_of(format).astype(x.dtype)[:, None]))
     if entries.shape[1] > 1:
-        raise NotImplementedError("ONNX Runtime has no table for each channel")
+        raise UnsupportedError("ONNX Runtime has no table for each channel")
     return Held(look_up(b, name, entries.ravel(), format.min), axes)
 
 
@@ -77,7 +78,7 @@ def _average_pool(b: Builder, step: steps.AvgPool, out: Tensor, x: Tensor) -> He
 @writes(steps.Mean, target=_TARGET)
 def _mean(b: Builder, step: steps.Mean, out: Tensor, x: Tensor) -> Held:
     if step.output is None:
-        raise NotImplementedError("ONNX Runtime has no integer sum over axes")
+        raise UnsupportedError("ONNX Runtime has no integer sum over axes")
     kept = [axis for axis in range(1, len(x.shape)) if axis not in step.axes]
     name, axes = b.get(x, (0, *kept, *step.axes))
     if len(kept) != 1:
@@ -98,7 +99,7 @@ def _softmax(b: Builder, step: steps.Softmax, out: Tensor, x: Tensor) -> Held:
 def grid_of(tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """A tensor's scale and zero point, as an operator takes them."""
     if tensor.dtype.itemsize > 1 or isinstance(tensor.scale, tuple):
-        raise NotImplementedError(f"{tensor.name!r} must hold 8-bit codes with one scale")
+        raise UnsupportedError(f"{tensor.name!r} must hold 8-bit codes with one scale")
     return np.array(tensor.scale, np.float32), np.array(tensor.zero_point, tensor.dtype)
 
 
