@@ -29,8 +29,7 @@ def rectifier(
     """
     if targets.get(target).elementwise != "micro" or function not in ("relu", "leaky_relu"):
         return out, alpha
-    slope = np.float32(alpha if function == "leaky_relu" else 0)
-    scale, slope = on_host(_settled, x, out, slope)
+    scale, slope = on_host(_settled, x, out, np.float32(alpha if function == "leaky_relu" else 0))
     return dataclasses.replace(out, scale=scale), slope
 
 

@@ -98,7 +98,7 @@ def _overlap(p: Parameters, q: Parameters) -> Parameters:
     lows, highs = np.transpose([(codes - zero) * scale for scale, zero in (p, q)])
     scale = (highs.min() - lows.max()) / np.float32(255)
     with np.errstate(all="ignore"):  # The ranges may share only zero; loading then refuses.
-        return scale, host.round_away(codes[0] - lows.max() / scale).astype(p[1].dtype)
+        return scale, host.round_away(codes[0] - lows.max() / scale).astype(p[1].dtype).flat[0]
 
 
 def _mark_biases(model: Model) -> None:
