@@ -17,6 +17,7 @@ from qjax.kernels.cpu.epilogue import SumsEpilogue, cycles_per_element
 from qjax.kernels.cpu.halves import Halves
 from qjax.kernels.cpu.ir import Index, Pointer, Value
 from qjax.kernels.cpu.lookup import Lookup
+from qjax.kernels.cpu.nibbles import Nibbles
 from qjax.kernels.cpu.panels import Panels
 from qjax.kernels.cpu.popcount import Popcount
 from qjax.kernels.program import Program
@@ -90,7 +91,9 @@ def refine(
             yield plan(panels, block, parts)
 
     rough = sorted((p for b in blocks for p in cuts(usual, b)), key=lambda p: p.schedule(call))
-    for panels, each in itertools.product(options, rough[:4]):
+    # A cut among the threads may suit other panels that divide more evenly.
+    even = (p for p in rough if p.parts == min(call.cores, len(usual.first_features)))
+    for panels, each in itertools.product(options, [*rough[:3], *itertools.islice(even, 1)]):
         yield plan(panels, each.block, min(each.parts, len(panels.first_features)))
 
 
@@ -108,7 +111,7 @@ class Direct:
         pixels = math.prod(problem.shape[:-1])
         options = [
             each
-            for kind in (Encoding, Halves, Lookup, Popcount)
+            for kind in (Encoding, Halves, Nibbles, Lookup, Popcount)
             for encoding in kind.choices(call.isa, problem.conv, problem.kernel.shape[-2])
             for each in problem.panels(call, encoding, pixels)
         ]
@@ -129,7 +132,7 @@ class Direct:
         step_bytes = tile.input_stride * np.dtype(tile.dot.x).itemsize
         staged = math.prod(block.staged_shape) * problem.channels * step_bytes // tile.dot.depth
         finishing = cycles_per_element(problem.program, call.isa.lanes) * problem.shape[-1]
-        work = (panels.cycles(pixels, steps) + pixels * finishing) / self.parts
+        work = (panels.cycles(pixels, steps) + pixels * finishing) * panels.share(self.parts)
         work *= 1 + 0.05 * crowding(4 * staged)
         work += panels.bytes(steps) / self.parts / 128  # Each task reads them into the first cache.
         return problem.schedule(

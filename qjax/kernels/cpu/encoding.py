@@ -56,6 +56,11 @@ class Encoding:
                 yield cls(dot, offset, reach, safe_steps)
 
     @property
+    def is_byte_dot(self) -> bool:
+        """Whether one instruction adds four products of bytes to each sum."""
+        return self.dot.depth == 4 and self.dot.accumulates
+
+    @property
     def can_merge(self) -> bool:
         """Whether zero weights can keep groups apart. With floats, they would spread NaN."""
         return self.has_zero and self.dot is not FLOAT_DOT

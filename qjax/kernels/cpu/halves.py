@@ -38,7 +38,7 @@ class Halves(Encoding):
     @classmethod
     def choices(cls, isa: InstructionSet, conv: Conv, channels: int) -> Iterator["Halves"]:
         for each in Encoding.choices(isa, conv, channels):
-            if each.dot.depth == 4 and each.dot.accumulates:
+            if each.is_byte_dot:
                 yield cls(dataclasses.replace(each.dot, depth=8), each.offset, each.reach, 2**30)
 
     def words(self, steps: Sequence[Any], lanes: int, dtype: np.dtype) -> Any:

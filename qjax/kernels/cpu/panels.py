@@ -68,6 +68,10 @@ class Panels:
     def cycles(self, rows: int, steps: int) -> float:
         return self.groups * self.tile.cycles(rows, self.features, steps)
 
+    def share(self, parts: int) -> float:
+        """How much of the work the largest of that many parts has."""
+        return math.ceil(len(self.first_features) / parts) / len(self.first_features)
+
     def pack(self, runs: Any, dtype: Any) -> Any:
         """Lays out `(runs, inputs, features)` weights of `dtype` as words `(panels, runs, ...)`."""
         xp, tile, count = namespace(runs), self.tile, len(self.first_features)
@@ -101,6 +105,7 @@ class Panels:
         """Groups the panels into chunks of about `widest` features, as many in each part."""
         count, width = len(self.first_features), self.tile.width
         unit = max(1, self.tile.isa.vector_bytes // width)  # Enough for the epilogue's vectors.
+        unit = 1 if parts > 1 and count % (unit * parts) else unit
         units = math.ceil(count / unit)
         chunks = min(units, math.ceil(count * width / widest / parts) * parts)
         return Chunks(

@@ -52,7 +52,7 @@ class Stacked:
         if channels < call.isa.lanes and last.stride > 1:
             return
         for encoding in Encoding.choices(call.isa, problem.conv, 1):
-            if encoding.dot.depth == _DEPTH and encoding.dot.accumulates:
+            if encoding.is_byte_dot:
                 for block in Block.choices(problem.axes):
                     rows = block.shape[-2] if _has_rows(block) else 1
                     yield from (cls(problem, encoding, block, n) for n in (1, 2, 4) if n <= rows)

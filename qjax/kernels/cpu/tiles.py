@@ -11,7 +11,6 @@ import numpy as np
 from qjax.kernels.cpu.ir import Index, Pointer, Value, Variable
 from qjax.kernels.cpu.isa import Dot, InstructionSet
 
-_MOST_ROWS = 8  # Each row's address takes a general register.
 _UNROLLED = 48  # Multiply steps in a loop's body: enough to hide its counting.
 _STORES = 12  # The next tile cannot start while more stores than this wait for their sums.
 _PANEL_BYTES = 20_000  # Larger panels stream from the second-level cache.
@@ -45,6 +44,7 @@ class Tile:
 
     Attributes:
         safe_steps: After this many steps, narrow running sums must be widened.
+        most_rows: Each row's address takes a general register.
         layers: How many pixels share each row's inputs. Each has sums of its own.
         totals: The running sums for one vector of a row.
         registers: The registers that those take.
@@ -57,6 +57,7 @@ class Tile:
     rows: int
     width: int
     safe_steps: int | None = None
+    most_rows: ClassVar[int] = 8
     layers: ClassVar[int] = 1
     totals: ClassVar[int] = 1
     registers: ClassVar[int] = 1
@@ -72,7 +73,7 @@ class Tile:
         for vectors in range(1, min(8, math.ceil(columns / lanes)) + 1):
             spare = isa.registers - 2 - vectors
             fitting = spare // vectors // cls.registers
-            most = min(_MOST_ROWS, math.ceil(rows / cls.layers), fitting)
+            most = min(cls.most_rows, math.ceil(rows / cls.layers), fitting)
             # A single row's weights are used straight from memory.
             most = max(most, vectors * cls.registers <= isa.registers - 2)
             for height in range(max(1, most // 2), most + 1):

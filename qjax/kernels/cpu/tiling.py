@@ -195,19 +195,23 @@ class Tiling:
     ) -> None:
         """Transforms a staged block into the rows of every plane, and adds `offset`."""
         code, block, channels = staged.code, staging.block, staging.channels
-        lanes = min(staging.vector_bytes // staged.element.itemsize, channels)
         steps = [t.taps * n for t, n in zip(self.transforms, staging.tap_strides, strict=True)]
         along = zip(self.transforms, self.firsts(block), block.staged_shape, strict=True)
         places = itertools.product(*(range(size) if t is _NONE else own for t, own, size in along))
-        starts = code.table(np.array(list(places)) @ staging.strides)
+        starts = np.array(list(places)) @ staging.strides
+        # Plain pixels that lie side by side, here and in the planes, fill vectors together.
+        is_flat = self.transforms[-1] is _NONE and planes.row_stride == staging.strides[-1]
+        run = block.staged_shape[-1] if is_flat else 1
+        lanes = min(staging.vector_bytes // staged.element.itemsize, run * channels)
+        table = code.table(starts)
         pieces = code.table(offsets(self.pieces, steps))
         spacing = [
             axis.dilation * n for axis, n in zip(self.axes, staging.pixel_strides, strict=True)
         ]
-        for tile in code.times(math.prod(self.plane_shape(block))):
+        for tile in code.times(len(starts), run):
             for piece in code.times(math.prod(self.pieces)):
-                for channel in code.cover(channels, lanes):
-                    source = staged + starts[tile] + pieces[piece] + channel
+                for channel in code.cover(run * channels, lanes):
+                    source = staged + table[tile] + pieces[piece] + channel
                     target = planes.at(0, tile) + piece * channels + channel
                     values = [(source + n).load(lanes) for n in offsets(self.sizes(name), spacing)]
                     for point, value in enumerate(self.apply(name, values)):

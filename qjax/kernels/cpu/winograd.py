@@ -77,7 +77,7 @@ class Winograd:
         footprint = (
             staged + spread * pixel_bytes + 4 * tiles * points * min(features, _CHUNK_FEATURES)
         )
-        work = staged / 16 + spreading + (products + finishing) / self.parts
+        work = staged / 16 + spreading + (products + finishing) * panels.share(self.parts)
         work += points * panels.bytes(steps) / self.parts / 80  # Into the first-level cache.
         work *= 1 + 0.05 * crowding(8 * footprint)
         return problem.schedule(

@@ -8,6 +8,8 @@ import qjax
 from qjax import kernels, ops
 from qjax.kernels.cpu import kernel_gradient, winograd
 from qjax.kernels.cpu.direct import Direct
+from qjax.kernels.cpu.halves import Halves
+from qjax.kernels.cpu.nibbles import Nibbles
 from qjax.kernels.sources import KernelGradient
 from qjax.window import Window
 from tests import oracles
@@ -27,6 +29,11 @@ CONVOLUTIONS = {
     "3-D": ((1, 4, 5, 6, 5), (2, 3, 2, 5, 7), 1, 1, INT8, INT8),
     "sums that are widened": ((1, 5, 5, 301), (2, 2, 301, 19), 1, 1, INT4, INT4),
     "binary": ((2, 5, 7, 144), (3, 3, 72, 74), 1, 1, qjax.BIPOLAR, qjax.BIPOLAR),
+    "binary, ragged words": ((2, 6, 5, 24), (3, 5, 24, 19), 2, 2, qjax.BIPOLAR, qjax.BIPOLAR),
+    "few features": ((1, 9, 9, 75), (3, 3, 75, 7), 2, 1, INT8, INT8),
+    "depthwise in chunks": ((1, 5, 9, 203), (5, 3, 1, 203), 1, 1, INT8, INT8),
+    "depthwise in segments": ((1, 3, 150, 40), (3, 3, 1, 40), 1, 1, INT8, INT8),
+    "depthwise, 3-D": ((2, 4, 5, 3, 5), (2, 3, 2, 1, 5), 1, 1, UINT8, INT4),
     "depthwise": ((2, 9, 13, 21), (3, 3, 1, 21), 2, 1, UINT8, INT8),
     "depthwise in digits": ((2, 5, 7, 75), (3, 3, 1, 75), 2, 1, INT8, INT8),
     "depthwise in rounds": ((1, 6, 5, 64), (5, 7, 1, 64), 1, 2, UINT8, INT8),
@@ -117,6 +124,46 @@ def test_winograd(rng, monkeypatch, outputs, x_shape, kernel_shape, dilation):
     monkeypatch.setattr(winograd.Winograd, "choices", of_one_size)
     x, kernel = oracles.codes(rng, UINT8, x_shape), oracles.codes(rng, INT8, kernel_shape)
     check_conv(x, kernel, 1, dilation, UINT8, INT8)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "x_shape", "kernel_shape"),
+    [
+        ((1, 2, 2), (2, 7, 9, 13), (3, 3, 13, 21)),
+        ((1, 4, 1), (1, 9, 6, 20), (5, 2, 10, 34)),
+        ((1, 1, 4), (1, 6, 11, 7), (3, 7, 7, 16)),
+    ],
+)
+def test_winograd_on_narrow_formats(rng, monkeypatch, outputs, x_shape, kernel_shape):
+    """The extreme codes make transformed values as large as they get."""
+    choices = winograd.Winograd.choices
+
+    def narrowest(*args):
+        plans = [
+            p for p in choices(*args) if tuple(t.outputs for t in p.tiling.transforms) == outputs
+        ]
+        depth = max(p.panels.tile.dot.depth for p in plans)
+        return [p for p in plans if p.panels.tile.dot.depth == depth]
+
+    monkeypatch.setattr(Direct, "choices", lambda *args: [])
+    monkeypatch.setattr(winograd.Winograd, "choices", narrowest)
+    x, kernel = (rng.choice(np.int8([-8, 7]), shape) for shape in (x_shape, kernel_shape))
+    check_conv(x, kernel, 1, 1, INT4, INT4)
+
+
+@pytest.mark.parametrize("encoding", [Halves, Nibbles])
+def test_steps_of_eight_channels(rng, monkeypatch, encoding):
+    choices = Direct.choices
+
+    def preferring(*args):
+        plans = list(choices(*args))
+        return [plan for plan in plans if isinstance(plan.panels.encoding, encoding)] or plans
+
+    monkeypatch.setattr(Direct, "choices", preferring)
+    x, kernel = oracles.codes(rng, UINT8, (2, 5, 3, 42)), oracles.codes(rng, INT4, (2, 2, 21, 38))
+    check_conv(x, kernel, 1, 1, UINT8, INT4)
+    x, kernel = np.full((1, 1, 70_000), 255, np.uint8), np.full((1, 70_000, 16), -8, np.int8)
+    check_conv(x, kernel, 1, 1, UINT8, INT4)
 
 
 @pytest.mark.parametrize("channels", [227, 228])
