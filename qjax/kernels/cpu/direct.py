@@ -204,6 +204,7 @@ class Direct:
                         sums + (feature - chunk.first_feature),
                         stride,
                         layer_rows * stride,
+                        epilogue.prefetcher([each + first for each in firsts], feature, tile.width),
                     )
                 for layer, pixel in enumerate(firsts):
                     own = sums + layer * layer_rows * stride

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from qjax.arrays import namespace
 from qjax.kernels.cpu import idioms, operations, tables
-from qjax.kernels.cpu.call import Call
+from qjax.kernels.cpu.call import CACHE_BYTES, Call
 from qjax.kernels.cpu.ir import Index, Pointer, Value
 from qjax.kernels.cpu.isa import InstructionSet
 from qjax.kernels.program import Instruction, Program
@@ -192,6 +192,25 @@ class SumsEpilogue(Epilogue):
         repeated = namespace(array).tile(array, self.together) if self.together > 1 else array
         return _Operand(self.call.input(repeated), array.size, [])
 
+    def prefetcher(
+        self, pixels: Sequence[Value], feature: Value, width: int
+    ) -> Callable[[Value], None] | None:
+        """A function that fetches the results' memory for a row, so that it arrives in time.
+
+        Rows count from each of `pixels`. Results that the cache holds anyway need none.
+        """
+        features = self.shape[-1]
+        if self.program.packs or self.row_length * self.results[0].element.itemsize < CACHE_BYTES / 4:
+            return None
+        starts = [each + (pixel * features + feature) for each in self.results for pixel in pixels]
+        stride = self.call.code.argument(features)
+
+        def prefetch(row: Value) -> None:
+            for start in starts:
+                (start + row * stride).prefetch(max(width, 64 // start.element.itemsize))
+
+        return prefetch
+
     def rectangle(
         self, sums: Pointer, stride: int, pixel: Value, count: Index, feature: Index, width: Index
     ) -> None:
@@ -221,6 +240,3 @@ class SumsEpilogue(Epilogue):
                     inputs[0] = (sums + column + index * step).load(lanes)
                     self.evaluate(values, inputs, lanes)
                     self.store(values, place, lanes)
-                    # The next rectangle's memory arrives while the source works on its sums.
-                    for result in [] if self.program.packs else self.results:
-                        (result + place + pixels * row).prefetch(lanes)

@@ -123,6 +123,7 @@ class Tile:
         sums: Pointer,
         stride: int,
         spacing: int = 0,
+        prefetch: Callable[[Value], None] | None = None,
     ) -> None:
         """`multiply` for `count` rows at `x + starts[row]`, rounded up to whole tiles."""
         code = x.code
@@ -130,6 +131,8 @@ class Tile:
         with code.subroutine():
             for first in code.times(rows, self.rows):
                 own = [first + n for n in range(self.rows)]
+                for row in own if prefetch else []:
+                    prefetch(row)
                 self.multiply(
                     [x + starts[row] for row in own],
                     weights,
