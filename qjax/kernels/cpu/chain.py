@@ -23,7 +23,7 @@ from qjax.kernels.cpu.ir import ADDRESS, INDEX, Pointer
 from qjax.kernels.sources import Conv
 
 # What a kernel costs when threads share it, and when one thread just calls it.
-_SHARED_CYCLES, _STAGE_CYCLES = 3000, 200
+_SHARED_CYCLES, _STAGE_CYCLES = 3000, 700
 # A slice has a power of this many examples, so that few versions of the code serve all batches.
 _GROWTH = 4
 # Kernels that are cut up for few threads run about as well on one. A long chain, whose code takes
@@ -220,10 +220,10 @@ def _choose_slices(call: Call, links: Sequence[Link], batch: int) -> tuple[int, 
     weights = {n: k.inputs[1] for n, k in enumerate(links) if isinstance(k.kernel.source, Conv)}
     products = sum(each.size * math.prod(shapes[n][:-1]) for n, each in weights.items())
     elements = sum(map(math.prod, shapes))
-    per_product = min(dot.cycles / dot.depth for dot in call.isa.dots if dot.total == np.int32)
-    work = (products * per_product + 5 * elements) / call.isa.lanes
-    weight_bytes = sum(each.size for each in weights.values())
-    streaming = weight_bytes / (48 if weight_bytes > CACHE_BYTES else 128)
+    dot = min((d for d in call.isa.dots if d.total == np.int32), key=lambda d: d.cycles / d.depth)
+    work = (products * dot.cycles / dot.depth + 5 * elements) / call.isa.lanes
+    weight_bytes = sum(each.size for each in weights.values()) * np.dtype(dot.weights).itemsize
+    streaming = weight_bytes / (40 if weight_bytes > CACHE_BYTES else 80)
     largest = max(each.outputs[0].nbytes for each in links)
 
     def cycles(size: int) -> float:

@@ -10,9 +10,9 @@ from typing import Any
 import jax.numpy as jnp
 
 from qjax.arrays import namespace
-from qjax.kernels.cpu import idioms, operations, tables
+from qjax.kernels.cpu import idioms, operations, requantizing, tables
 from qjax.kernels.cpu.call import CACHE_BYTES, Call
-from qjax.kernels.cpu.ir import Index, Pointer, Value
+from qjax.kernels.cpu.ir import Index, Pointer, Value, join
 from qjax.kernels.cpu.isa import InstructionSet
 from qjax.kernels.program import Instruction, Program
 
@@ -67,7 +67,8 @@ class Epilogue:
         summed: int = 0,
     ) -> None:
         self.call, self.shape, self.width, self.axis = call, shape, width, axis
-        self.program = idioms.rewrite(program)
+        self.program, operands = idioms.rewrite(call.isa, program, operands)
+        read = {step.constant for step in self.program.instructions if step.operation == "operand"}
         self.row_length = math.prod(shape[axis:])
         self.tables = {
             n: tables.READERS[reader](call, operands[n]) for n, reader in program.tables.items()
@@ -75,7 +76,7 @@ class Epilogue:
         self.operands = {
             n: self._declare(self.tables[n].row_starts if n in self.tables else array)
             for n, array in enumerate(operands)
-            if array is not None
+            if array is not None and n in read
         }
         dtypes = program.output_dtypes
         kept = len(dtypes) - summed
@@ -138,8 +139,14 @@ class Epilogue:
                 return operations.convert(self.call.isa, inputs[0], step.dtype)
             case "saturate":
                 return self.call.isa.saturate(inputs[0], step.dtype)
-            case "multiply_high":
-                return operations.multiply_high(*inputs)
+            case name if name in requantizing.PREPARATIONS:
+                prepared = requantizing.PREPARATIONS[name](*inputs)
+                if prepared.lanes < self.call.isa.lanes:
+                    return prepared
+                parts = prepared.split(self.call.isa.lanes)
+                return join([part.pinned(self.call.isa.register) for part in parts])
+            case name if name in requantizing.EMITTERS:
+                return requantizing.EMITTERS[name](*inputs)
             case "bitcast_convert_type":
                 return inputs[0].view(step.dtype)
             case "qjax_take" | "qjax_count_reached":
@@ -200,7 +207,10 @@ class SumsEpilogue(Epilogue):
         Rows count from each of `pixels`. Results that the cache holds anyway need none.
         """
         features = self.shape[-1]
-        if self.program.packs or self.row_length * self.results[0].element.itemsize < CACHE_BYTES / 4:
+        if (
+            self.program.packs
+            or self.row_length * self.results[0].element.itemsize < CACHE_BYTES / 4
+        ):
             return None
         starts = [each + (pixel * features + feature) for each in self.results for pixel in pixels]
         stride = self.call.code.argument(features)

@@ -63,6 +63,7 @@ class InstructionSet:
         register: A vector register, as inline assembly names it.
         saturate: Narrows int32 to a type of 8 or 16 bits.
         permute_bytes: Looks up indices below 128 in a table of two vectors, if it can.
+        rounds_down: Whether it has AVX-512's float operations with a rounding mode of their own.
         counts_bits: Whether one instruction counts the set bits of each 32-bit lane.
     """
 
@@ -75,6 +76,7 @@ class InstructionSet:
     register: str = "v"
     saturate: Callable[[Value, np.dtype], Value] = _clip
     permute_bytes: str | None = None
+    rounds_down: bool = False
     counts_bits: bool = False
 
     @property
@@ -148,7 +150,9 @@ def _extend(base: InstructionSet, name: str, *features: str, **changes: Any) -> 
 
 
 _X86_256 = InstructionSet("avx2", _AVX2, 32, 16, _AVX2_DOTS, _SHUFFLE_256, saturate=_PACK_256)
-_X86_512 = InstructionSet("avx512", _AVX512, 64, 32, _AVX512_DOTS, _SHUFFLE_512, saturate=_PACK_512)
+_X86_512 = InstructionSet(
+    "avx512", _AVX512, 64, 32, _AVX512_DOTS, _SHUFFLE_512, saturate=_PACK_512, rounds_down=True
+)
 _CASCADE_LAKE = _extend(_X86_512, "avx512-vnni", "avx512vnni", dots=_VNNI_512)
 _ICE_LAKE = _extend(
     _CASCADE_LAKE,

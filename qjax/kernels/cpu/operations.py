@@ -1,7 +1,7 @@
 """Each elementwise operation of a `Program` as vector IR, with XLA's corner cases."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -57,37 +57,32 @@ def _shift(kind: str, shift: Callable[[Value, Value], Value]) -> Callable[[Value
     return emit
 
 
-def multiply_high(a: Value, b: Value, addend: Value, offset: Value) -> Value:
-    """`((a * b + addend) >> 32) + offset` on int32."""
-    return _product_bits(a, b, addend, 32, offset)
+def _product_bits(a: Value, b: Value, addend: Value, shift: int) -> Value:
+    """`(a * b + addend) >> shift` at twice the width, for `addend >= 0`."""
+    wide = f"{a.dtype.kind}{2 * a.dtype.itemsize}"
+    if a.lanes % 2 or a.dtype.itemsize < 4:
+        return ((a.astype(wide) * b.astype(wide) + addend.astype(wide)) >> shift).astype(a.dtype)
+    addends = [each.view(wide) & 2**32 - 1 for each in (addend, odd_lanes(addend))]
+    return multiply_pairs([(a, b), (odd_lanes(a), odd_lanes(b))], addends, shift)
 
 
-def _product_bits(
-    a: Value, b: Value, addend: Value, shift: int, offset: Value | None = None
+def multiply_pairs(
+    pairs: Sequence[tuple[Value, Value]], addends: Sequence[Value], shift: int
 ) -> Value:
-    """`(a * b + addend + (offset << 32)) >> shift` at twice the width, for `addend >= 0`."""
-    bits, wide = 8 * a.dtype.itemsize, f"{a.dtype.kind}{2 * a.dtype.itemsize}"
-    offset = offset or a.like(0)
-    if a.lanes % 2 or bits < 32:
-        low_and_high = addend.astype(wide) + (offset.astype(wide) << bits)
-        return ((a.astype(wide) * b.astype(wide) + low_and_high) >> shift).astype(a.dtype)
-
-    def in_pairs(first: int, low: Value, high: Value) -> Value:
-        order = [n + half for n in range(first, a.lanes, 2) for half in (0, a.lanes)]
-        return low.shuffle(order, high).view(wide)
-
-    # x86 multiplies the even lanes, so the odd ones are moved there and back.
+    """x86 multiplies the even 32-bit lanes, so the odd ones come as a second pair."""
+    wide, model = addends[0].dtype, pairs[0][0]
     even, odd = (
-        (x.view(wide) << bits >> bits) * (y.view(wide) << bits >> bits)
-        + in_pairs(n, addend, offset)
-        for n, (x, y) in enumerate([(a, b), (_odd_lanes(a), _odd_lanes(b))])
+        ((x.view(wide) << 32 >> 32) * (y.view(wide) << 32 >> 32) + addend << 32 - shift).view(
+            x.dtype
+        )
+        for (x, y), addend in zip(pairs, addends, strict=True)
     )
-    even, odd = ((each << bits - shift).view(a.dtype) for each in (even, odd))
-    return even.shuffle([(lane | 1) + a.lanes * (lane % 2) for lane in range(a.lanes)], odd)
+    return even.shuffle([(lane | 1) + model.lanes * (lane % 2) for lane in range(model.lanes)], odd)
 
 
-def _odd_lanes(x: Value) -> Value:
-    return x.shuffle([lane | 1 for lane in range(x.lanes)])
+def odd_lanes(x: Value) -> Value:
+    """Each odd lane, also in the even one before it. A single lane counts as both."""
+    return x.shuffle([min(lane | 1, x.lanes - 1) for lane in range(max(x.lanes, 2))])
 
 
 def _select(which: Value, *cases: Value) -> Value:

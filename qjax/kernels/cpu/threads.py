@@ -40,7 +40,7 @@ class Job(NamedTuple):
     """What to run. A late thread reads only `stages`, which therefore outlives the call.
 
     Attributes:
-        stages: A table of `count` rows of `Stage`.
+        stages: A table of `length` rows of `Stage`.
         functions: The address of each stage's task.
         scratch: Memory with `scratch_bytes` for each worker.
     """
@@ -50,7 +50,7 @@ class Job(NamedTuple):
     addresses: Pointer
     scratch: Pointer
     scratch_bytes: Value
-    count: Value
+    length: Value
     workers: Value
 
     @classmethod
@@ -91,11 +91,11 @@ def run_job(code: Code, borrow: Callable[[Pointer, Pointer], Value], job: Job) -
 
     address = Variable(code.constant(0))
     with code.when(job.workers > 1):
-        size = job.count * (job.workers + 1) * _LINE + _COUNTS
+        size = job.length * (job.workers + 1) * _LINE + _COUNTS
         address.value = code.call("calloc", ADDRESS, 0, size, code.constant(8)).number
     shared = Pointer.at(address.value, INDEX)
     with code.when(is_alone := shared.equals(0)):
-        for stage in code.times(job.count):
+        for stage in code.times(job.length):
             for task in code.range(0, job.stage(stage)[1]):
                 job.run_task(stage, task, code.constant(0))
     with code.when(~is_alone):
@@ -143,7 +143,7 @@ def _define_work(module: Module) -> Pointer:
     code = Code(module, "work", [ADDRESS, INDEX])
     shared, worker = code.parameters[0].to(INDEX), code.parameters[1]
     job = Job(*(shared.to(dtype)[n] for n, dtype in enumerate(JOB_TYPES)))
-    for stage in code.times(job.count):
+    for stage in code.times(job.length):
         _, tasks, most = job.stage(stage)
         finished = shared + _COUNTS + stage * (job.workers + 1) * _LINE
         workers, turn = most.minimum(job.workers), Variable(code.constant(0))

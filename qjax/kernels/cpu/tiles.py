@@ -107,7 +107,9 @@ class Tile:
 
     def burst(self, steps: int) -> int:
         """How many of a run's `steps` to unroll."""
-        wanted = max(_UNROLLED // (self.rows * self.vectors), 3, 4 * (self.together - 1))
+        size = self.rows * self.vectors
+        wanted = max(_UNROLLED // size, 3, 4 * (self.together - 1))
+        wanted = steps if steps * size <= 3 * _UNROLLED else wanted  # A short run needs no loop.
         limit = min(wanted, 16, self.safe_steps or steps)
         bursts = (n for n in range(limit, 0, -1) if steps % n == 0)
         return min(bursts, key=lambda n: math.ceil(n / self.together) / n)
@@ -131,8 +133,9 @@ class Tile:
         with code.subroutine():
             for first in code.times(rows, self.rows):
                 own = [first + n for n in range(self.rows)]
-                for row in own if prefetch else []:
-                    prefetch(row)
+                if prefetch:
+                    for row in own:
+                        prefetch(row)
                 self.multiply(
                     [x + starts[row] for row in own],
                     weights,

@@ -24,3 +24,4 @@ def on_each_instruction_set(request, monkeypatch):
 
     monkeypatch.setattr(kernel_p, "impl", run)
     monkeypatch.setattr(sources.Constant, "if_compiling", sources.Constant)
+    return request.param

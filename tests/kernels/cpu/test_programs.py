@@ -8,6 +8,7 @@ from jax import lax
 
 from qjax import kernels, ops
 from qjax.kernels.cpu.operations import EMITTERS
+from qjax.kernels.cpu.requantizing import Line
 from qjax.kernels.program import OPERATIONS, ROW_REDUCTIONS, TABLE_OPERATIONS
 from tests import oracles
 
@@ -121,6 +122,32 @@ def test_count_reached(rng, length):
     x = np.arange(-210, 210, dtype=np.int32)[:, None].repeat(3, 1)
     result = kernels.pointwise(lambda x: kernels.count_reached(thresholds, x), x)
     np.testing.assert_array_equal(result, (x[..., None] >= thresholds).sum(-1))
+
+
+@pytest.mark.parametrize("rounding", ["half_ceil", "double_ceil", "double"])
+@pytest.mark.parametrize(
+    ("shifts", "zero_point"), [((33, 42), -128), ((33, 42), 5), ((42, 46), -7), ((44, 50), 100)]
+)
+def test_requantizing_on_both_sides_of_every_threshold(
+    rng, monkeypatch, on_each_instruction_set, rounding, shifts, zero_point
+):
+    """With few enough bits to drop, AVX-512 does this in floats."""
+    multiplier, shift = rng.integers(2**30 + 1, 2**31, 37), rng.integers(*shifts, 37)
+    # Round multipliers make many ties, and the largest one a large remainder.
+    multiplier[:4] = 3 << 29, 5 << 28, 2**31 - 1, 2**30 + 2**24
+    halves = np.arange(-130, 130)[:, None] - zero_point + 0.5
+    nudges = np.array([-1, 0, 1])[:, None, None]
+    near = np.int64(halves * 2.0**shift / multiplier) + nudges
+    far = rng.integers(-(2**31), 2**31, (1, 260, 37)) >> np.arange(260)[:, None] % 12
+    sums = np.int32(np.concatenate([near, far]))
+    lines, exact = [], Line.exact
+    monkeypatch.setattr(Line, "exact", lambda *args: lines.append(exact(*args)) or lines[-1])
+    options = {"rounding": rounding, "zero_point": zero_point}
+    result = kernels.pointwise(lambda x: ops.requantize(x, multiplier, shift, **options), sums)
+    is_in_floats = on_each_instruction_set.rounds_down and shift.max() < 46
+    assert any(lines) == is_in_floats
+    expected = oracles.requantize(sums, multiplier, shift, rounding, zero_point, -128, 127)
+    np.testing.assert_array_equal(result, expected)
 
 
 def test_convolution_with_an_epilogue(rng):
