@@ -235,7 +235,7 @@ def _choose_slices(call: Call, links: Sequence[Link], batch: int) -> tuple[int, 
 
     def cost(size: int, cycles: float) -> float:
         """Another size of slice must be worth compiling."""
-        return cycles * (1 if size == 1 else 1.03 if size in powers else 1.15)
+        return cycles * (1 + (size > 1) * 0.005 * len(links) + 0.1 * (size not in powers))
 
     def sharing(size: int) -> float:
         # A shared kernel ends with some threads idle.
