@@ -1,4 +1,4 @@
-"""ResNet-18 and MobileNetV2 in plain Flax, with torchvision's shapes and random weights."""
+"""ResNet-18, MobileNetV2 and V3 in plain Flax, with torchvision's shapes and random weights."""
 
 import functools
 import math
@@ -15,6 +15,16 @@ class Residual(nnx.Module):
     def __call__(self, x):
         skip = self.shortcut(x) if self.shortcut else x
         return self.branch(x) + skip
+
+
+class SqueezeExcite(nnx.Module):
+    def __init__(self, rngs, channels):
+        narrow = 8 * math.ceil(channels / 32)
+        self.squeeze, self.excite = _dense(rngs, channels, narrow), _dense(rngs, narrow, channels)
+
+    def __call__(self, x):
+        gate = nnx.hard_sigmoid(self.excite(nnx.relu(self.squeeze(_mean(x)))))
+        return x * gate[:, None, None]
 
 
 def resnet18(rngs):
@@ -45,6 +55,28 @@ def mobilenet_v2(rngs):
             channels = features
     head = [conv(channels, 1280, 1), nnx.relu6, _mean, nnx.Linear(1280, 1000, rngs=rngs)]
     return nnx.Sequential(*layers, *head)
+
+
+def mobilenet_v3_small(rngs):
+    conv = functools.partial(_conv_norm, rngs)
+    layers, channels = [conv(3, 16, 3, 2), nnx.hard_swish], 16
+    # Each block's window, expanded width, features and stride.
+    blocks = [(3, 16, 16, 2), (3, 72, 24, 2), (3, 88, 24, 1), (5, 96, 40, 2), (5, 240, 40, 1)]
+    blocks += [(5, 240, 40, 1), (5, 120, 48, 1), (5, 144, 48, 1), (5, 288, 96, 2)]
+    for size, wide, features, stride in [*blocks, (5, 576, 96, 1), (5, 576, 96, 1)]:
+        activation = nnx.relu if size == 3 else nnx.hard_swish
+        branch = [] if wide == channels else [conv(channels, wide, 1), activation]
+        branch += [conv(wide, wide, size, stride, wide), activation]
+        branch += [] if features == 24 else [SqueezeExcite(rngs, wide)]
+        branch += [conv(wide, features, 1)]
+        layers += [Residual(branch)] if (features, stride) == (channels, 1) else branch
+        channels = features
+    head = [conv(channels, 576, 1), nnx.hard_swish, _mean, _dense(rngs, 576, 1024), nnx.hard_swish]
+    return nnx.Sequential(*layers, *head, _dense(rngs, 1024, 1000))
+
+
+def _dense(rngs, channels, features):
+    return nnx.Linear(channels, features, kernel_init=_normal, rngs=rngs)
 
 
 def _conv_norm(rngs, channels, features, size, stride=1, groups=1):
