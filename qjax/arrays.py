@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
 
+from qjax.callbacks import HostCall
 from qjax.formats import BIPOLAR, Format
 
 # NumPy arrays stay NumPy arrays, so that constants are known while a function is traced.
@@ -79,22 +79,29 @@ def on_host(function: Callable[..., Result], *args: Any) -> Result:
     bits eagerly, under `jit` and on any device. No gradient flows through the call. The result's
     shapes are found by calling `function` on ones, and its arrays must have at most 32 bits.
     """
+    return _call_on_host(function, args, is_check=False)
 
-    def call(*values: Any) -> Result:
-        return function(*jax.tree.map(np.asarray, values))
 
-    if not is_traced(args):
-        return call(*args)
-    ones = jax.tree.map(lambda leaf: np.ones(np.shape(leaf), jnp.result_type(leaf)), args)
-    shapes = jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct(np.shape(leaf), np.asarray(leaf).dtype), call(*ones)
-    )
-    args = jax.lax.stop_gradient(args)
-    if jax.default_backend() != "cpu":
-        return jax.pure_callback(call, shapes, *args, vmap_method="sequential")
+def checked_on_host(check: Callable[..., None], value: Array, *args: Any) -> Array:
+    """Returns `value` once `check(value, *args)`, a NumPy function, has raised no error."""
 
-    # This is ten times as quick, since it makes no JAX array of each argument.
-    def fill(context: Any, outputs: Any, *values: Any) -> None:
-        jax.tree.map(lambda out, result: np.copyto(np.asarray(out), result), outputs, call(*values))
+    def passing(known: np.ndarray, *others: Any) -> np.ndarray:
+        check(known, *others)
+        return known
 
-    return buffer_callback(fill, shapes, vmap_method="sequential")(*args)
+    return _call_on_host(passing, (value, *args), is_check=True)
+
+
+def _call_on_host(function: Callable[..., Result], args: Any, is_check: bool) -> Result:
+    leaves, structure = jax.tree.flatten(args)
+    if not is_traced(leaves):
+        return function(*structure.unflatten(map(np.asarray, leaves)))
+    leaves = [jax.lax.stop_gradient(x) if is_traced(x) else jnp.asarray(x) for x in leaves]
+    example = function(*structure.unflatten(np.ones(x.shape, x.dtype) for x in leaves))
+    results, result_structure = jax.tree.flatten(example)
+    types = [jax.ShapeDtypeStruct(np.shape(each), np.asarray(each).dtype) for each in results]
+
+    def flat(*arrays: np.ndarray) -> list[np.ndarray]:
+        return list(map(np.asarray, jax.tree.leaves(function(*structure.unflatten(arrays)))))
+
+    return result_structure.unflatten(HostCall(flat, types, is_check).bind(*leaves))

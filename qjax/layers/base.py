@@ -1,7 +1,5 @@
 """What all layers share: an exact forward value, and a surrogate's gradient."""
 
-import dataclasses
-import functools
 from typing import Any, Protocol
 
 import jax
@@ -10,12 +8,16 @@ from flax import nnx
 from jax import lax
 
 from qjax import targets
+from qjax.arrays import is_traced
+from qjax.callbacks import with_one_host_call
 from qjax.explicit import by_batch, replicated
 from qjax.formats import Format
-from qjax.layers import watch
+from qjax.kernels.memo import eager_context
+from qjax.layers import training, watch
 from qjax.layers.quantizer import Quantizer
+from qjax.layers.recorder import run_steps
 from qjax.layers.recording import is_recording, record
-from qjax.qarray import Grid, QArray, real_values
+from qjax.qarray import Grid, QArray, real_values, with_gradient_of
 from qjax.steps import Step
 
 
@@ -23,19 +25,6 @@ class Run(Protocol):
     """Applies a step, whose result is on `grid` or is float. `freeze` records it instead."""
 
     def __call__(self, step: Step, grid: Grid | None, *inputs: Any) -> Any: ...
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class BatchGrid(Grid):
-    """The grid of codes that depend on a batch's statistics.
-
-    No frozen network gives those, so later layers round in floats and spare the host a callback.
-    """
-
-    @classmethod
-    def like(cls, grid: Grid) -> "BatchGrid":
-        return cls(grid.scale, grid.zero_point, grid.format)
 
 
 class Layer(nnx.Module):
@@ -95,21 +84,27 @@ class Layer(nnx.Module):
         """The result with its gradient. In training, this also updates the statistics."""
         fixed = [detached(x) for x in inputs]
         if self.output and not self.use_running_average:
-            self.output.follow(lambda: self.real_of(*fixed))
-        # Traced even where it goes unused, so that the target's refusals come before training.
-        result = self.exact(execute, *fixed)
+            self.output.follow(lambda: self.real_of(*fixed), training.is_blank(inputs))
         real = self.real_of(*inputs)
-        if self.output is None:
-            return QArray.with_gradient(result.codes, result.grid, real)
-        rounded = self.output.surrogate(real)
-        if self.follows_batch(*inputs):
-            return QArray(rounded.codes, BatchGrid.like(self.output.grid()), rounded.carrier)
-        return QArray.with_gradient(result.codes, result.grid, rounded.dequantize())
+        if self.output and self.follows_batch(*inputs):
+            # The steps go unused, but the target's refusals must come before training.
+            jax.eval_shape(lambda: self.exact(execute, *fixed))
+            rounded = self.output.surrogate(real)
+            return QArray(rounded.codes, self.output.grid(), rounded.carrier)
+        result = self.exact(execute, *fixed)
+        surrogate = self.output.surrogate(real).dequantize() if self.output else real
+        return QArray.with_gradient(result.codes, result.grid, surrogate)
+
+    def gives_probabilities(self, *inputs: QArray) -> bool:
+        """Whether a loss is likely to take the logarithm of its result, which must not be 0."""
+        return False
 
     def follows_batch(self, *inputs: Any) -> bool:
         """Whether it is training on the result of a norm that used the batch's statistics."""
         grids = (x.grid for x in inputs if isinstance(x, QArray))
-        return not self.use_running_average and any(isinstance(each, BatchGrid) for each in grids)
+        return not self.use_running_average and any(
+            isinstance(each, training.TrainingGrid) and each.follows_batch for each in grids
+        )
 
     def __call__(self, *inputs: Any, use_running_average: bool | None = None) -> QArray:
         """Applies the layer. `use_running_average` overrides the attribute for this call."""
@@ -147,25 +142,73 @@ class Layer(nnx.Module):
     def _advance(self, inputs: tuple[Any, ...], is_frozen: bool) -> QArray:
         if is_frozen and self.output:
             self.output.require_set(self.label)
-        result, updates = _forward(self, inputs, is_frozen)
-        for variable, value in zip(_statistics(self), updates, strict=False):
+        grids = [x.grid for x in inputs if isinstance(x, QArray)]
+        if is_frozen and eager_context() is None and not is_traced(self, grids):
+            return _with_known_steps(self, inputs)
+        result, updates = _forward(_copy(self, is_frozen), inputs)
+        for variable, value in zip(
+            updates and variables_of(self, nnx.BatchStat), updates, strict=True
+        ):
             variable[...] = value
         return result
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _forward(layer: Layer, inputs: tuple[Any, ...], is_frozen: bool) -> tuple[QArray, list[Any]]:
+class _Name(str):
+    """A name that errors can show, and that the cache of traced functions ignores."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Name)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return 0
+
+
+def _copy(layer: Layer, is_frozen: bool) -> Layer:
+    """A shallow copy that equals other layers of its kind, so that they share a compilation."""
+    copy, name = object.__new__(type(layer)), layer.name and _Name(layer.name)
+    vars(copy).update(vars(layer), name=name, use_running_average=is_frozen)
+    return copy
+
+
+@jax.jit
+def _forward(layer: Layer, inputs: tuple[Any, ...]) -> tuple[QArray, list[jax.Array]]:
     """Jitted so that eager calls compile once. `layer` is a copy, so its updates are returned."""
-    layer = replicated(layer)
-    layer.use_running_average = is_frozen
+    layer, operands = replicated(layer), tuple(map(training.rounded, inputs))
     with jax.named_scope(type(layer).__name__):
-        result = layer.forward(*inputs)
-    return result, [] if is_frozen else [lax.stop_gradient(v[...]) for v in _statistics(layer)]
+        if layer.use_running_average:
+            return with_one_host_call(lambda: layer.forward(*operands)), []
+        result = layer.forward(*operands)
+        flags = training.is_blank(inputs), layer.follows_batch(*inputs)
+        grid = training.TrainingGrid(result.scale, result.zero_point, result.format, *flags)
+        if layer.gives_probabilities(*inputs):
+            result = training.Unrounded(result.codes, grid, layer.real_of(*inputs))
+        else:
+            result = QArray(result.codes, grid, result.carrier)
+    return result, [lax.stop_gradient(each[...]) for each in variables_of(layer, nnx.BatchStat)]
 
 
-def _statistics(layer: Layer) -> list[nnx.BatchStat]:
-    leaves = jax.tree.leaves(layer, is_leaf=lambda node: isinstance(node, nnx.Variable))
-    return [leaf for leaf in leaves if isinstance(leaf, nnx.BatchStat)]
+def _with_known_steps(layer: Layer, inputs: tuple[Any, ...]) -> QArray:
+    """For a function that closes over a frozen layer: its steps are built once, while tracing."""
+    layer = _copy(layer, True)
+    jax.eval_shape(layer.real_of, *inputs)  # It checks the inputs.
+    fixed = [QArray(x.codes, x.grid) if isinstance(x, QArray) else detached(x) for x in inputs]
+    (result,) = run_steps(lambda run, *xs: [layer.exact(run, *xs)], layer, fixed)
+
+    def surrogate(*xs: Any) -> jax.Array:
+        return _forward(layer, xs)[0].dequantize()
+
+    return QArray(
+        result.codes, result.grid, with_gradient_of(surrogate, result.dequantize(), *inputs)
+    )
+
+
+def variables_of(module: nnx.Module, kind: type[nnx.Variable]) -> list[nnx.Variable]:
+    """The module's variables of one kind, in the order of its leaves."""
+    leaves = jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    return [leaf for leaf in leaves if isinstance(leaf, kind)]
 
 
 def execute(step: Step, grid: Grid | None, *inputs: Any) -> Any:

@@ -5,9 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
+from jax import lax
 
 from qjax import kernels, steps
+from qjax.arrays import Array
 from qjax.formats import BIPOLAR, INT8
 from qjax.layers.base import Run
 from qjax.layers.linear import Linear
@@ -88,8 +91,7 @@ class Conv(_Windowed):
         self.pad_value = pad_value
 
     def geometry(self, x: Any) -> dict[str, Any]:
-        is_padded_already = self.pad_value and isinstance(x, QArray)
-        return super().geometry(x) | ({"padding": "VALID"} if is_padded_already else {})
+        return super().geometry(x) | ({"padding": "VALID"} if self.pad_value else {})
 
     def padded(self, run: Run, x: QArray) -> QArray:
         if self.pad_value and x.format != BIPOLAR:
@@ -105,11 +107,18 @@ class Conv(_Windowed):
 
     def convolve(self, x: Any, kernel: jax.Array) -> jax.Array:
         if not isinstance(x, QArray):
-            return super().convolve(x, kernel)
+            return super().convolve(self._padded_floats(x) if self.pad_value else x, kernel)
         window = self._window(x, self.geometry(x)["padding"])
         return kernels.float_conv(x.codes, kernel, window, self.feature_group_count, x.zero_point)
 
-    def _window(self, x: QArray, padding: Any) -> Window:
+    def _padded_floats(self, x: jax.Array) -> jax.Array:
+        """Pads with `pad_value` steps. A bipolar grid's step is the mean size of its values."""
+        step = jnp.abs(lax.stop_gradient(x)).mean(range(1, x.ndim), keepdims=True)
+        widths = ((0, 0), *self._window(x, self.padding).padding, (0, 0))
+        is_padding = np.pad(np.zeros((1, *x.shape[1:-1], 1), x.dtype), widths, constant_values=1)
+        return jnp.pad(x, widths) + self.pad_value * step * is_padding
+
+    def _window(self, x: Array | QArray, padding: Any) -> Window:
         if len(x.shape) != len(self.kernel_size) + 2:
             raise ValueError(
                 f"{self.label} has kernel_size {self.kernel_size}, so x must have shape (batch, "

@@ -1,19 +1,25 @@
 """Layers that quantize, combine or move tensors."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import ArrayLike
 
-from qjax import steps
+from qjax import steps, targets
+from qjax.arrays import checked_on_host, is_traced
 from qjax.formats import BIPOLAR, INT8, INT32, TERNARY, Format
 from qjax.layers.base import Layer, Run
 from qjax.layers.quantizer import Activation, Quantizer
-from qjax.qarray import QArray
+from qjax.layers.ranges import SILENT_SCALE
+from qjax.layers.training import Unrounded
+from qjax.qarray import Grid, QArray
 from qjax.steps import versions
 
 
@@ -131,6 +137,8 @@ class Mul(_Binary):
 class Concatenate(Layer):
     """Brings `QArray`s onto one grid of format `activations`, and joins them along `axis`.
 
+    Once its range is fixed, it refuses a part so small beside the rest that it would be erased.
+
     Example:
         >>> x = qjax.layers.Quantize(target="litert")(jnp.ones((1, 2)))
         >>> qjax.layers.Concatenate(qjax.Int(8), target="litert")(x, x).shape
@@ -146,10 +154,38 @@ class Concatenate(Layer):
             raise ValueError(f"axis={self.axis} is the batch axis, which must stay as it is")
         return jnp.concatenate(values, self.axis)
 
+    def require_room(self, name: str, spans: Sequence[ArrayLike], scale: ArrayLike) -> None:
+        """Refuses a step of `scale` that leaves next to no codes to a part with one of `spans`."""
+        _require_room(f"layer {name!r}", self.output.format, spans, scale)
+
     def exact(self, run: Run, *inputs: QArray) -> QArray:
-        out = self.out_grid()
+        out, grids = self.out_grid(), [x.grid for x in inputs]
+        # In training a part may yet grow. A traced check serves all layers of this shape.
+        if self.use_running_average or not is_traced(out, grids):
+            label = "a Concatenate layer" if is_traced(out, grids) else self.label
+            check = functools.partial(_check_grids, label, out.format)
+            out = Grid(checked_on_host(check, out.scale, *grids), out.zero_point, out.format)
         parts = [run(steps.Requantize.build(self.target, x.grid, out), out, x) for x in inputs]
         return run(steps.Concatenate(self.axis), out, *parts)
+
+
+def _check_grids(label: str, format: Format, scale: np.ndarray, *parts: Grid) -> None:
+    """Refuses to erase a part, unless it has only ever been zeros."""
+    finer = [x for x in parts if np.all((x.scale != SILENT_SCALE) & (2 * x.scale < scale))]
+    spans = [np.max(x.scale) * (x.format.max - x.format.min) for x in finer]
+    _require_room(label, format, spans, scale)
+
+
+def _require_room(label: str, format: Format, spans: Sequence[ArrayLike], scale: ArrayLike) -> None:
+    least = 0 if format == BIPOLAR else min(8, math.sqrt(format.levels) / 2)
+    for span in map(float, spans):
+        if 0 < span < least * scale:
+            raise targets.UnsupportedError(
+                f"{label} would erase a part whose values span {span:.3g}, since the joined grid "
+                f"has steps of {scale:.3g}. Scale the parts alike, or keep this layer and those "
+                f"that read it float with qjax.Rule(keep_float=True). For a model's output, "
+                f"jnp.concatenate the dequantized parts."
+            )
 
 
 class Move(Layer):
@@ -165,7 +201,12 @@ class Move(Layer):
 
     def __init__(self, step: steps.Step) -> None:
         super().__init__(None)
-        self.step = nnx.static(step)
+        step = dataclasses.replace(step, value=None) if isinstance(step, steps.Pad) else step
+        # As a pytree it compares by value, so equal moves compile once. Arrays would become state.
+        self.step: steps.Step = nnx.static(step) if jax.tree.leaves(step) else nnx.data(step)
+
+    def gives_probabilities(self, *inputs: QArray) -> bool:
+        return isinstance(inputs[0], Unrounded)
 
     def real(self, x: jax.Array) -> jax.Array:
         return self._step(0)(x)

@@ -67,6 +67,9 @@ class Table(Layer):
     def result_kind(self, x: QArray) -> tuple[Format, tuple[int, ...]]:
         return (steps.Table.grid(self.target, self.function, x.grid) or self.output).format, ()
 
+    def gives_probabilities(self, *inputs: QArray) -> bool:
+        return self.function == "sigmoid"
+
     def real(self, x: jax.Array) -> jax.Array:
         options = {"negative_slope": self.alpha} if self.function == "leaky_relu" else {}
         return _NAMED.get(self.function, self.function)(x, **options)  # type: ignore[operator]
@@ -107,6 +110,9 @@ class Softmax(Layer):
 
     def result_kind(self, x: QArray) -> tuple[Format, tuple[int, ...]]:
         return format_of(x.format.dtype), ()
+
+    def gives_probabilities(self, *inputs: QArray) -> bool:
+        return True
 
     def real(self, x: jax.Array) -> jax.Array:
         return jax.nn.softmax(x)

@@ -14,8 +14,8 @@ from jax.tree_util import Partial
 
 from qjax import ops, steps, targets
 from qjax.formats import BIPOLAR, INT32, Format
-from qjax.layers import normalized
-from qjax.layers.base import BatchGrid, Layer, Run, detached, execute
+from qjax.layers import normalized, training
+from qjax.layers.base import Layer, Run, detached, execute
 from qjax.layers.folding import Affine, fold
 from qjax.layers.normalized import Normalized, Rounding, Slope
 from qjax.layers.quantizer import Activation, Quantizer
@@ -96,7 +96,8 @@ class Linear(Layer):
         self.weights, self.accumulator_bits = weights, accumulator_bits
         self.estimator = estimator or (ops.approx_sign if activations == BIPOLAR else None)
 
-        # Before a norm or as logits its size does not carry on, and a small kernel learns sooner.
+        # A batch norm cancels the kernel's scale, so a smaller init acts as a higher learning rate.
+        # Logits start near zero for a like reason.
         variance = 0.1 if batch_norm or (len(kernel_shape) == 2 and activation is None) else 1.0
         kernel_init = kernel_init or nnx.initializers.variance_scaling(
             variance, "fan_in", "truncated_normal"
@@ -207,9 +208,9 @@ class Linear(Layer):
         tangent = self.convolve(carrier, kernel.codes / x.scale)
         tangent += self.convolve(x, weights / kernel.scale)
 
-        self.is_trained[...] = jnp.ones((), jnp.float32)
-        has_statistics = self.norm is not None and isinstance(self.norm.mean, nnx.BatchStat)
-        if is_batch := has_statistics and not self.use_running_average:
+        if not self.use_running_average:
+            self.is_trained[...] = jnp.ones((), jnp.float32)
+        if is_batch := self._uses_batch_statistics():
             center, variance = normalized.moments(sums)
             affine = self._track(center * unit * affine.signs, variance * unit**2)
         else:
@@ -222,16 +223,23 @@ class Linear(Layer):
             rounding, grid = Rounding(steps.UNBOUNDED, INT32), Grid(jnp.float32(1), 0, INT32)
         else:
             if not self.use_running_average:
-                self.output.follow(lax.stop_gradient(values).real)
+                self.output.follow(lax.stop_gradient(values).real, training.is_blank([x]))
             rounding = Rounding(self.output.limits, self.output.format, self.estimator)
             grid = self.output.learned_grid()
-        if self.output and (is_batch or self.follows_batch(x)):
-            out = BatchGrid.like(self.output.grid())
+        if self.output and self.follows_batch(x):
+            out = self.output.grid()
             result = QArray(normalized.round_codes(rounding, lax.stop_gradient(values), out), out)
         else:
             result = self._steps(execute, x, kernel, affine)
         real = normalized.surrogate(rounding, is_batch, tangent, values._replace(sums=kept), grid)
         return QArray.with_gradient(result.codes, result.grid, real)
+
+    def follows_batch(self, *inputs: QArray) -> bool:
+        return self._uses_batch_statistics() or super().follows_batch(*inputs)
+
+    def _uses_batch_statistics(self) -> bool:
+        has_statistics = self.norm is not None and isinstance(self.norm.mean, nnx.BatchStat)
+        return has_statistics and not self.use_running_average
 
     def _track(self, mean: jax.Array, variance: jax.Array) -> Affine:
         """Moves the running statistics towards a batch's, and returns the norm with the batch's."""

@@ -16,7 +16,7 @@ from jax import lax
 
 from qjax import kernels, steps
 from qjax.formats import Format, Int, format_of
-from qjax.layers.quantizer import mapped_axes
+from qjax.layers.ranges import mapped_axes
 from qjax.ops.requantize import ROUNDER, ROUNDER_BITS, saturate
 from qjax.qarray import Grid
 

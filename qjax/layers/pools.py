@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from qjax import kernels, ops, steps, targets
+from qjax import ops, steps, targets
+from qjax.arrays import on_host
 from qjax.formats import INT32, Format, Int
 from qjax.layers.base import Layer, Run
 from qjax.layers.quantizer import Quantizer
@@ -194,6 +195,6 @@ def _sum_step(geometry: tuple[Sizes, Sizes, Padding], x: QArray) -> steps.SumPoo
 
 def _thresholded_mean(run: Run, total: steps.Step, x: QArray, count: int, out: Grid) -> QArray:
     """FINN has no division, so thresholds on the sum stand in for it."""
-    gain = kernels.multiply(x.scale, jnp.float32(1 / count))
+    gain = on_host(np.multiply, x.scale, np.float32(1 / count))
     threshold = steps.Threshold.build(gain, 0.0, out, count * (x.format.max - x.format.min))
     return run(threshold, out, run(total, Grid(x.scale, 0, INT32), x))

@@ -9,23 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
+from jax.typing import ArrayLike
 
 from qjax import kernels, ops, steps, targets
-from qjax.arrays import is_traced, namespace, on_host
+from qjax.arrays import checked_on_host, is_traced, namespace
 from qjax.formats import BIPOLAR, Format, Int
+from qjax.layers import ranges
 from qjax.qarray import Grid, QArray, straight_through
 
 Activation = str | Callable[..., Any] | tuple[float | None, float | None] | None
-
-# A range follows each of the first batches, and after those one batch in this many.
-_PERIOD = 8
-_FIXED = -1.0
 
 
 class Quantizer(nnx.Module):
     """An activation function and the grid that its result is rounded to.
 
-    The scale is `scale * 2**log_gain`. The first factor follows the training batches until
+    The scale is `scale * 2**log_gain`. The first factor follows the training batches unless
     `set_range` fixes it; the optimizer learns the second.
 
     Args:
@@ -37,7 +35,7 @@ class Quantizer(nnx.Module):
     Attributes:
         scale: The real value of one step, before the gain.
         zero_point: The code of zero, as a float that is rounded on use.
-        batches: How many batches it has seen; -1 after `set_range`.
+        batches: How many batches it has followed; negative after `set_range` or calibration.
         log_gain: The learned factor's base-2 logarithm, or `None`.
 
     Example:
@@ -70,17 +68,34 @@ class Quantizer(nnx.Module):
         """Whether training or `set_range` has given it a range."""
         return bool(self.batches[...] != 0)
 
+    @property
+    def is_given(self) -> bool:
+        """Whether the user has decided its range, so that calibration leaves it alone."""
+        return float(self.batches[...]) in (ranges.GIVEN, ranges.UNUSED)
+
+    @property
+    def coding(self) -> ranges.Coding:
+        return ranges.Coding(self.format, self.limits, self.has_zero_point)
+
     def require_set(self, label: str) -> None:
         """Raises an error about `label` if the range is known not to be set."""
         if not is_traced(batches := self.batches.get_value()):
             _require_batches(label, np.asarray(batches))
 
-    def set_range(self, low: float, high: float) -> None:
-        """Spans these real values and zero. The range stops following batches, but still learns."""
+    def set_range(self, low: float, high: float, *, is_estimate: bool = False) -> None:
+        """Spans these real values and zero. The range stops following batches, but still learns.
+
+        An estimate, such as calibration's, gives way to training batches that do not fit it.
+        """
         if not -math.inf < low <= high < math.inf:
             raise ValueError(f"low and high must be finite and in order, got {low} and {high}")
         grid = self.grid_for(low, high)
-        values = (grid.scale, grid.zero_point, _FIXED, 0)
+        values = (
+            grid.scale,
+            grid.zero_point,
+            ranges.CALIBRATED if is_estimate else ranges.GIVEN,
+            0,
+        )
         for variable, value in zip(
             (self.scale, self.zero_point, self.batches, self.log_gain), values, strict=True
         ):
@@ -89,13 +104,13 @@ class Quantizer(nnx.Module):
 
     def grid_for(self, low: Any, high: Any) -> Grid:
         """The grid that `set_range` would give. The arguments may be arrays of candidates."""
-        scale, zero_point = self._span(low, high)
+        scale, zero_point = self.coding.span(low, high)
         return Grid(scale, namespace(zero_point).round(zero_point).astype(np.int32), self.format)
 
     def grid(self, checked: bool = False) -> Grid:
         """The grid now, with no gradient. If `checked`, it fails at run time without a range."""
         grid = lax.stop_gradient(self.learned_grid())
-        scale = on_host(_checked_scale, grid.scale, self.batches[...]) if checked else grid.scale
+        scale = checked_on_host(_check, grid.scale, self.batches[...]) if checked else grid.scale
         return Grid(scale, grid.zero_point, self.format)
 
     def learned_grid(self) -> Grid:
@@ -114,65 +129,18 @@ class Quantizer(nnx.Module):
         """The activation and the rounding in floats, with straight-through gradients."""
         return ops.quantize(self.activate(real), self.learned_grid())
 
-    def follow(self, real: Callable[[], jax.Array]) -> None:
-        """Counts a training batch, and moves the range towards that of `real()` if it is due."""
-        old = lax.stop_gradient((self.scale[...], self.zero_point[...], self.batches[...]))
-        batches = old[-1]
+    def follow(self, real: Callable[[], jax.Array], is_blank: ArrayLike = False) -> None:
+        """Counts a training batch, and moves the range towards that of `real()` if it is due.
 
-        def skip() -> tuple[jax.Array, ...]:
-            return *old[:-1], batches + (batches > 0)
-
-        def update() -> tuple[jax.Array, ...]:
-            low, high = self._fit(self.activate(lax.stop_gradient(real())))
-            share = jnp.maximum(1 / (batches + 1), 0.25)
-            scale, zero_point = (
-                jnp.where(batches > 0, now + share * (seen - now), seen)
-                for now, seen in zip(old, self._span(low, high), strict=False)
-            )
-            return jax.tree.map(
-                lambda new, kept: jnp.where(jnp.isfinite(high - low), new, kept),
-                (scale, zero_point, batches + 1),
-                skip(),
-            )
-
-        is_due = (batches >= 0) & ((batches < _PERIOD) | (batches % _PERIOD == 0))
-        self.scale[...], self.zero_point[...], self.batches[...] = lax.cond(is_due, update, skip)
-
-    def _fit(self, values: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The extremes, drawn in where there are too few codes to spend on outliers."""
-        axes = mapped_axes(values)
-        low, high = lax.pmin(values.min(initial=0), axes), lax.pmax(values.max(initial=0), axes)
-        if self.format.bits >= 8:
-            return low, high
-        is_one_sided = self.limits[0] >= 0 or not self.format.signed
-        sizes = jnp.maximum(values, 0) if is_one_sided else jnp.abs(values)
-        total, count = lax.psum((sizes.sum(), (sizes > 0).sum(dtype=jnp.float32)), axes)
-        top = total / jnp.maximum(count, 1) * clip_ratio(self.format, is_one_sided)
-        return jnp.maximum(low, -top), jnp.minimum(high, top)
-
-    def _span(self, low: Any, high: Any) -> tuple[Any, Any]:
-        """The scale and the unrounded zero point that cover a range."""
-        xp, format = namespace(low, high), self.format
-        low, high = (xp.clip(xp.asarray(end, np.float32), *self.limits) for end in (low, high))
-        low, high = xp.minimum(low, 0), xp.maximum(high, 0)
-        if self.has_zero_point:
-            scale = (high - low) / (format.max - format.min)
-        else:
-            scale = xp.maximum(high / format.max, low / format.min if format.signed else 0)
-        scale = xp.where(scale > 0, xp.maximum(scale, 1e-20), 2**-16).astype(np.float32)
-        return scale, (format.min - low / scale) * self.has_zero_point
-
-
-def mapped_axes(x: jax.Array) -> tuple[str, ...]:
-    """The axes of a `shard_map` that split `x`. Statistics are taken over these too."""
-    return tuple(sorted(jax.typeof(x).manual_axis_type.varying))
-
-
-def clip_ratio(format: Format, is_one_sided: bool = False) -> float:
-    """A good largest value for a bell-shaped distribution, in units of its mean size."""
-    if format == BIPOLAR:
-        return 1.0
-    return 1.5 * math.sqrt((format.levels - 1) / (1 if is_one_sided else 2))
+        A blank batch, which entered the model as zeros, does not count.
+        """
+        variables = (self.scale, self.zero_point, self.batches)
+        old = ranges.Range(*(lax.stop_gradient(each[...]) for each in variables))
+        new = ranges.follow(
+            self.coding, old, lambda: self.activate(lax.stop_gradient(real())), is_blank
+        )
+        for variable, value in zip(variables, new, strict=True):
+            variable[...] = value
 
 
 @jax.jit
@@ -210,10 +178,9 @@ def _require_batches(label: str, batches: np.ndarray) -> None:
     if batches == 0:
         raise ValueError(
             f"the range of {label} was never set: train the model, or call qjax.calibrate, on "
-            f"finite values first"
+            f"finite values that are not all zeros first"
         )
 
 
-def _checked_scale(scale: np.ndarray, batches: np.ndarray) -> np.ndarray:
+def _check(scale: np.ndarray, batches: np.ndarray) -> None:
     _require_batches("a layer", batches)
-    return scale

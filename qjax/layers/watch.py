@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from qjax.formats import Int
+from qjax.layers.training import Unrounded
 from qjax.qarray import Grid, QArray
 
 
@@ -29,7 +30,7 @@ def watching(
 
     `real` is the layer's float function of its inputs, with float weights and running statistics,
     after its activation. With `quantized=False` the model is its float self: it needs no ranges,
-    changes no state, and `result` holds `real` on a 24-bit grid that fits the batch.
+    changes no state, and `result` dequantizes to `real`, with codes on a 24-bit grid.
 
     Example:
         >>> layer, peaks = qjax.layers.Quantize(target="litert", activation="relu6"), []
@@ -46,4 +47,4 @@ def on_fine_grid(real: jax.Array) -> QArray:
     fine = Int(24, narrow=True)
     scale = lax.stop_gradient(jnp.maximum(jnp.abs(real).max() / fine.max, 1e-30))
     codes = jnp.round(real / scale).astype(jnp.int32)
-    return QArray.with_gradient(codes, Grid(scale, 0, fine), real)
+    return Unrounded(codes, Grid(scale, 0, fine), real)

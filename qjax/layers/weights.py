@@ -10,7 +10,7 @@ from jax import lax
 
 from qjax import kernels, ops
 from qjax.formats import BIPOLAR, Format
-from qjax.layers.quantizer import clip_ratio
+from qjax.layers.ranges import clip_ratio
 from qjax.qarray import Grid, QArray
 
 # An all-zero feature still needs a positive scale, and one whose products stay normal floats.

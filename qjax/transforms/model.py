@@ -1,7 +1,7 @@
 """The module that `quantize_model` returns, and its float layers."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ from flax import nnx
 from qjax.arrays import as_array
 from qjax.qarray import real_values
 from qjax.steps import UNBOUNDED
+from qjax.transforms.evaluation import evaluate, runs_whole
 from qjax.transforms.reading.nodes import Node, Order, batch_first
 from qjax.transforms.reading.values import BATCH, Program
 
@@ -39,6 +40,13 @@ class Plan:
     arguments: Any
     results: Any
 
+    def run(self, call: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]:
+        """The outputs, from `call(name, *inputs)` for each layer in turn."""
+        values = {name: x for (name, _), x in zip(self.inputs, inputs, strict=True)}
+        for layer, sources in self.calls:
+            values[layer] = call(layer, *(values[name] for name in sources))
+        return [values[name] for name in self.outputs]
+
 
 class QuantizedModel(nnx.Module):
     """A float model rebuilt from `qjax.layers`. It takes and returns real values, as that did.
@@ -64,20 +72,19 @@ class QuantizedModel(nnx.Module):
                 f"the model takes arguments like its example, {self.plan.arguments}, "
                 f"got {structure}"
             )
-        values = {}
-        for (name, shape), given in zip(self.plan.inputs, arrays, strict=True):
+        values = []
+        for (_, shape), given in zip(self.plan.inputs, arrays, strict=True):
             array = as_array("each input", given)
             if array.shape[1:] != shape or not array.ndim:
                 expected = ", ".join(["batch", *map(str, shape)])
                 raise ValueError(
                     f"the model's input must have shape ({expected}), got {array.shape}"
                 )
-            values[name] = jnp.asarray(array, jnp.float32)
-        for layer, sources in self.plan.calls:
-            values[layer] = self.layers[layer](*(values[name] for name in sources))
-        return self.plan.results.unflatten(
-            real_values(name, values[name]) for name in self.plan.outputs
-        )
+            values.append(jnp.asarray(array, jnp.float32))
+        if runs_whole(self):
+            return self.plan.results.unflatten(evaluate(self, values))
+        outputs = self.plan.run(lambda name, *xs: self.layers[name](*xs), values)
+        return self.plan.results.unflatten(real_values("the model's result", y) for y in outputs)
 
 
 class Float(nnx.Module):

@@ -74,7 +74,7 @@ def test_a_hand_written_model_needs_nothing_else():
     statistics = np.array(model.stem.norm.mean[...])
     qjax.calibrate(model, [x, x[:0], x[:5]])
     np.testing.assert_array_equal(model.stem.norm.mean[...], statistics)
-    assert not model.stem.use_running_average
+    assert model.stem.use_running_average
     assert_freezes(model, x)
     assert model.add.output.grid().zero_point == -128
     assert qjax.summary(model, x).rows["head"].snr > 25

@@ -1,0 +1,117 @@
+"""Running a converted model whose statistics are frozen, at about its frozen network's speed."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import jax
+from flax import nnx
+from jax.custom_derivatives import SymbolicZero
+from jax.tree_util import PyTreeDef
+
+from qjax import layers, steps
+from qjax.arrays import is_traced
+from qjax.callbacks import with_one_host_call
+from qjax.kernels.memo import eager_context
+from qjax.layers import watch
+from qjax.layers.base import Run, variables_of
+from qjax.layers.recorder import run_steps
+from qjax.layers.recording import is_recording
+from qjax.network import Tensor
+from qjax.qarray import QArray, real_values
+
+if TYPE_CHECKING:
+    from qjax.transforms.model import QuantizedModel
+
+Arrays = Sequence[jax.Array]
+
+
+def runs_whole(model: "QuantizedModel") -> bool:
+    """Whether no statistic moves and nothing observes the layers, so that they can run as one."""
+    if is_recording.value or watch.current.value is not None:
+        return False
+    parts = (
+        getattr(layer, "norm", None) if not isinstance(layer, layers.Layer) else layer
+        for layer in model.layers.values()
+    )
+    return all(getattr(part, "use_running_average", True) for part in parts)
+
+
+def evaluate(model: "QuantizedModel", inputs: Arrays) -> Arrays:
+    """The outputs, from at most one host call, with the gradient of the layers' surrogates."""
+    for layer in model.layers.values():
+        if isinstance(layer, layers.Layer) and layer.output:
+            layer.output.require_set(layer.label)
+    if not all(map(_is_steps, model.layers.values())):
+        outputs, counts = _by_layers_compiled(model, inputs)
+        for variable, count in zip(variables_of(model, nnx.RngCount), counts, strict=True):
+            variable[...] = count
+        return outputs
+    state, structure = jax.tree.flatten(model)
+    if eager_context() is None and not is_traced(state):
+        # Known weights become constants, so this is the frozen network itself.
+        return _fused(lambda _: model, [], inputs)
+    return _fused_compiled(structure, state, inputs)
+
+
+def _is_steps(layer: nnx.Module) -> bool:
+    if isinstance(layer, layers.Dropout):
+        return layer.deterministic
+    return isinstance(layer, layers.Layer) and type(layer).__call__ is layers.Layer.__call__
+
+
+def _by_layers(model: "QuantizedModel", inputs: Arrays) -> tuple[Arrays, Arrays]:
+    """The outputs, and the counters of dropout's random streams."""
+
+    def run() -> tuple[Arrays, Arrays]:
+        copy = jax.tree.map(lambda leaf: leaf, model)
+        outputs = copy.plan.run(lambda name, *xs: copy.layers[name](*xs), inputs)
+        counts = [variable[...] for variable in variables_of(copy, nnx.RngCount)]
+        return [real_values("the model's result", each) for each in outputs], counts
+
+    return with_one_host_call(run)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _fused(restore: Callable[[Arrays], "QuantizedModel"], state: Arrays, inputs: Arrays) -> Arrays:
+    model = restore(state)
+
+    def build(run: Run, *tensors: Tensor) -> list[Tensor]:
+        def call(name: str, *xs: Tensor | QArray) -> Tensor | QArray:
+            layer = model.layers[name]
+            return layer.exact(run, *xs) if isinstance(layer, layers.Layer) else xs[0]
+
+        return [
+            run(steps.Dequantize.build(y.grid), None, y) if isinstance(y, QArray) else y
+            for y in model.plan.run(call, tensors)
+        ]
+
+    return run_steps(build, state, inputs)
+
+
+@functools.partial(_fused.defjvp, symbolic_zeros=True)
+def _fused_jvp(
+    restore: Callable[[Arrays], "QuantizedModel"],
+    primals: tuple[Arrays, Arrays],
+    tangents: tuple[Arrays, Arrays],
+) -> tuple[Arrays, Arrays]:
+    leaves, structure = jax.tree.flatten(primals)
+    moving = {
+        n: each
+        for n, each in enumerate(jax.tree.leaves(tangents))
+        if not isinstance(each, SymbolicZero)
+    }
+
+    def of_moving(values: dict[int, jax.Array]) -> Arrays:
+        state, inputs = structure.unflatten(values.get(n, leaf) for n, leaf in enumerate(leaves))
+        return _by_layers(restore(state), inputs)[0]
+
+    return jax.jvp(of_moving, [{n: leaves[n] for n in moving}], [moving])
+
+
+_by_layers_compiled = jax.jit(_by_layers)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _fused_compiled(structure: PyTreeDef, state: Arrays, inputs: Arrays) -> Arrays:
+    return _fused(structure.unflatten, state, inputs)
