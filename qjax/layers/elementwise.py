@@ -1,25 +1,20 @@
-"""Layers that quantize, combine or move tensors."""
+"""Layers that quantize, move or drop out tensors."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.typing import ArrayLike
 
-from qjax import steps, targets
-from qjax.arrays import checked_on_host, is_traced
+from qjax import steps
 from qjax.formats import BIPOLAR, INT8, INT32, TERNARY, Format
 from qjax.layers.base import Layer, Run
 from qjax.layers.quantizer import Activation, Quantizer
-from qjax.layers.ranges import SILENT_SCALE
 from qjax.layers.training import Unrounded
-from qjax.qarray import Grid, QArray
+from qjax.qarray import QArray
 from qjax.steps import versions
 
 
@@ -79,113 +74,6 @@ class Quantize(Layer):
             if grid is out:
                 return x
         return run(steps.Requantize.build(self.target, x.grid, out), out, x)
-
-
-class _Binary(Layer):
-    def __init__(self, activations: Format, *, target: str, activation: Activation = None) -> None:
-        super().__init__(target, Quantizer(activations, target, activation))
-
-    def build(self, *args: Any, **options: Any) -> steps.Step:
-        raise NotImplementedError
-
-    def exact(self, run: Run, a: QArray, b: QArray) -> QArray:
-        out = self.out_grid()
-        step = self.build(self.target, a.grid, b.grid, out, activation=self.output.limits)
-        return run(step, out, a, b)
-
-
-class Add(_Binary):
-    """`activation(a + b)` of two `QArray`s that broadcast, as codes of format `activations`.
-
-    Example:
-        >>> x = qjax.layers.Quantize(target="litert")(jnp.array([[-1.0, 2.0]]))
-        >>> add = qjax.layers.Add(qjax.Int(8), target="litert", activation="relu")
-        >>> add(x, x).dequantize().round(2).tolist()
-        [[0.0, 4.0]]
-    """
-
-    real, build = staticmethod(jnp.add), steps.Add.build
-
-
-class Subtract(_Binary):
-    """`activation(a - b)`, with the arguments of `Add`.
-
-    Example:
-        >>> x = qjax.layers.Quantize(target="finn")(jnp.array([[-1.0, 2.0]]))
-        >>> qjax.layers.Subtract(qjax.Int(8), target="finn")(x, x[:, ::-1]).dequantize().round()
-        Array([[-3.,  3.]], dtype=float32)
-    """
-
-    real = staticmethod(jnp.subtract)
-
-    def build(self, *args: Any, **options: Any) -> steps.Step:
-        return steps.Add.build(*args, subtract=True, **options)
-
-
-class Mul(_Binary):
-    """`activation(a * b)`, with the arguments of `Add`.
-
-    Example:
-        >>> x = qjax.layers.Quantize(target="litert")(jnp.array([[-1.0, 2.0]]))
-        >>> qjax.layers.Mul(qjax.Int(8), target="litert")(x, x).dequantize().round().tolist()
-        [[1.0, 4.0]]
-    """
-
-    real, build = staticmethod(jnp.multiply), steps.Mul.build
-
-
-class Concatenate(Layer):
-    """Brings `QArray`s onto one grid of format `activations`, and joins them along `axis`.
-
-    Once its range is fixed, it refuses a part so small beside the rest that it would be erased.
-
-    Example:
-        >>> x = qjax.layers.Quantize(target="litert")(jnp.ones((1, 2)))
-        >>> qjax.layers.Concatenate(qjax.Int(8), target="litert")(x, x).shape
-        (1, 4)
-    """
-
-    def __init__(self, activations: Format, *, target: str, axis: int = -1) -> None:
-        super().__init__(target, Quantizer(activations, target))
-        self.axis = axis
-
-    def real(self, *values: jax.Array) -> jax.Array:
-        if self.axis % values[0].ndim == 0:
-            raise ValueError(f"axis={self.axis} is the batch axis, which must stay as it is")
-        return jnp.concatenate(values, self.axis)
-
-    def require_room(self, name: str, spans: Sequence[ArrayLike], scale: ArrayLike) -> None:
-        """Refuses a step of `scale` that leaves next to no codes to a part with one of `spans`."""
-        _require_room(f"layer {name!r}", self.output.format, spans, scale)
-
-    def exact(self, run: Run, *inputs: QArray) -> QArray:
-        out, grids = self.out_grid(), [x.grid for x in inputs]
-        # In training a part may yet grow. A traced check serves all layers of this shape.
-        if self.use_running_average or not is_traced(out, grids):
-            label = "a Concatenate layer" if is_traced(out, grids) else self.label
-            check = functools.partial(_check_grids, label, out.format)
-            out = Grid(checked_on_host(check, out.scale, *grids), out.zero_point, out.format)
-        parts = [run(steps.Requantize.build(self.target, x.grid, out), out, x) for x in inputs]
-        return run(steps.Concatenate(self.axis), out, *parts)
-
-
-def _check_grids(label: str, format: Format, scale: np.ndarray, *parts: Grid) -> None:
-    """Refuses to erase a part, unless it has only ever been zeros."""
-    finer = [x for x in parts if np.all((x.scale != SILENT_SCALE) & (2 * x.scale < scale))]
-    spans = [np.max(x.scale) * (x.format.max - x.format.min) for x in finer]
-    _require_room(label, format, spans, scale)
-
-
-def _require_room(label: str, format: Format, spans: Sequence[ArrayLike], scale: ArrayLike) -> None:
-    least = 0 if format == BIPOLAR else min(8, math.sqrt(format.levels) / 2)
-    for span in map(float, spans):
-        if 0 < span < least * scale:
-            raise targets.UnsupportedError(
-                f"{label} would erase a part whose values span {span:.3g}, since the joined grid "
-                f"has steps of {scale:.3g}. Scale the parts alike, or keep this layer and those "
-                f"that read it float with qjax.Rule(keep_float=True). For a model's output, "
-                f"jnp.concatenate the dequantized parts."
-            )
 
 
 class Move(Layer):

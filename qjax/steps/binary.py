@@ -1,7 +1,7 @@
 """Addition, subtraction and multiplication of two tensors of codes, which broadcast."""
 
 import functools
-from typing import Any
+from typing import Any, ClassVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,9 @@ from qjax.steps.rescale import FloatLine, Rescale, as_operand
 from qjax.steps.tabulated import Affine, tabulate
 from qjax.targets import Target, are_bytes
 
+# XNNPACK takes ratios of scales from an operation's `least_ratio` up to this, which is left out.
+RATIO_LIMIT = 256
+
 
 class Add(Ruled):
     """`a + b`, or `a - b` if `subtract`.
@@ -33,6 +36,7 @@ class Add(Ruled):
 
     subtract: bool = static(default=False)
     activation: Activation = static(default=UNBOUNDED)
+    least_ratio: ClassVar[float] = 2**-10
 
     @classmethod
     def build(
@@ -50,8 +54,11 @@ class Add(Ruled):
         if subtract and target.elementwise == "mlas":
             raise target.refusal("subtraction")
         grids, add = (a, b, out), _ADD[target.elementwise]
+        if limits_ratios(target, *grids) and is_traced(grids):
+            plane = functools.partial(_xnnpack_plane, target, sign, activation)
+            return cls(on_host(plane, *grids), subtract, activation)
         if _in_bytes(target, *grids) and not (add is _add_tflite and is_traced(grids)):
-            _require_delegated(target, lambda a, b, y: (a / y, b / y), 2**-10, *grids)
+            _require_delegated(target, lambda a, b, y: (a / y, b / y), cls.least_ratio, *grids)
             codes = _within(target, activation, functools.partial(add, sign))
             rule = tabulate(codes, grids, lambda a, b, y: (a / y, sign * b / y))
             # TFLite's three roundings are quicker than a gather from all 65,536 results.
@@ -76,6 +83,7 @@ class Mul(Ruled):
     """
 
     activation: Activation = static(default=UNBOUNDED)
+    least_ratio: ClassVar[float] = 2**-16
 
     @classmethod
     def build(
@@ -95,8 +103,8 @@ class Mul(Ruled):
         output: Step
         if target.elementwise == "mlas":
             output = FloatLine.build(target, _mlas_product_line, grids, activation)
-        elif target.elementwise == "xnnpack" and _in_bytes(target, *grids):
-            _require_delegated(target, lambda a, b, y: a * b / y, 2**-16, *grids)
+        elif limits_ratios(target, *grids):
+            _require_delegated(target, lambda a, b, y: a * b / y, cls.least_ratio, *grids)
             output = Rescale.build(target, "float32", lambda a, b, y: a * b / y, grids, activation)
         else:
             output = Rescale.build(
@@ -196,11 +204,16 @@ def _in_bytes(target: Target, *grids: Grid) -> bool:
     return target.file != "tflite" or are_bytes(*(grid.format for grid in grids))
 
 
+def limits_ratios(target: Target, *grids: Grid) -> bool:
+    """Whether arithmetic on these grids goes to XNNPACK, which takes only some ratios of scales."""
+    return target.elementwise == "xnnpack" and _in_bytes(target, *grids)
+
+
 def _require_delegated(target: Target, ratios: Any, least: float, *grids: Grid) -> None:
     """XNNPACK leaves extreme ratios to kernels whose rounding depends on an element's position."""
     if target.elementwise == "xnnpack" and not is_traced(grids):
         found = np.array(ratios(*(np.float32(grid.scale) for grid in grids)))
-        if found.min() < least or found.max() >= 256:
+        if found.min() < least or found.max() >= RATIO_LIMIT:
             raise target.refusal(f"arithmetic whose scale ratios {found} leave [{least}, 256)")
 
 
@@ -221,12 +234,28 @@ def _add_tflite(sign: int, p: Any, q: Any, a: Grid, b: Grid, out: Grid) -> np.nd
     return host.scale_twice(p + sign * q, ratio) + out.zero_point
 
 
-def _add_xnnpack(sign: int, p: Any, q: Any, a: Grid, b: Grid, out: Grid) -> np.ndarray:
+def _xnnpack_factors(sign: int, a: Grid, b: Grid, out: Grid) -> tuple[Any, Any, Any]:
     ratios = np.stack([a.scale / out.scale, b.scale / out.scale])
     shift = np.clip(21 - np.frexp(ratios.max())[1], 0, 62)
     a_factor, b_factor = np.rint(np.ldexp(ratios, shift)).astype(np.int64)
-    total = (p - a.zero_point) * a_factor + sign * (q - b.zero_point) * b_factor
+    return a_factor, sign * b_factor, shift
+
+
+def _add_xnnpack(sign: int, p: Any, q: Any, a: Grid, b: Grid, out: Grid) -> np.ndarray:
+    a_factor, b_factor, shift = _xnnpack_factors(sign, a, b, out)
+    total = (p - a.zero_point) * a_factor + (q - b.zero_point) * b_factor
     return host.shift_up(total, shift) + out.zero_point
+
+
+def _xnnpack_plane(target: Target, sign: int, activation: Activation, *grids: Grid) -> Affine:
+    """`_add_xnnpack` as a step, which is quicker than a table of it."""
+    a, b, out = map(host.typed, grids)
+    *factors, shift = _xnnpack_factors(sign, a, b, out)
+    addend = (1 << shift.item() >> 1) - factors[0] * a.zero_point - factors[1] * b.zero_point
+    low, high = host.bounds(target.bounds, activation, out)
+    bounds = np.array(low, out.format.dtype, ndmin=1), np.array(high, out.format.dtype, ndmin=1)
+    constants = tuple(map(as_operand, factors)), as_operand(addend), as_operand(shift)
+    return Affine(*constants, cast(Int, out.format), bounds, as_operand(out.zero_point))
 
 
 def _add_mlas(sign: int, p: Any, q: Any, a: Grid, b: Grid, out: Grid) -> np.ndarray:

@@ -36,19 +36,21 @@ class Lookup(Elementwise):
 
 
 class Affine(Elementwise):
-    """`clip((Σ input * multiplier + addend) >> shift)`, in int32."""
+    """`clip((Σ input * multiplier + addend >> shift) + offset)`, in int32."""
 
     multipliers: tuple[Any, ...]
     addend: Any
     shift: Any
     format: Int = static()
     bounds: tuple[Any, Any] | None = None
+    offset: Any = None
 
     def apply(self, *codes: Any) -> jax.Array:
         total = self.addend
         for each, multiplier in zip(codes, self.multipliers, strict=True):
             total = each.astype(jnp.int32) * multiplier + total
-        return clip(saturate(total >> self.shift, self.format), self.bounds)
+        total = total >> self.shift if self.offset is None else (total >> self.shift) + self.offset
+        return clip(saturate(total, self.format), self.bounds)
 
 
 def tabulate(

@@ -53,6 +53,16 @@ def move_of(equation: Any, others: Sequence[Any]) -> steps.Step | None:
     return None
 
 
+def is_float_join(equation: Any, inputs: Sequence[Any]) -> bool:
+    """Whether it concatenates floats that all come from the input, within each example."""
+    result = equation.outvars[0].aval
+    return (
+        equation.primitive.name == "concatenate"
+        and (result.dtype, result.shape[0]) == (np.float32, 1)
+        and all(varies([each]) for each in inputs)
+    )
+
+
 def _arithmetic(equation: Any, inputs: Sequence[Any]) -> steps.Step | None:
     """The step for an equation between floats and a constant, if there is one."""
     operation = _ARITHMETIC.get(equation.primitive.name)

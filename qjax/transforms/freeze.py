@@ -17,7 +17,14 @@ from qjax.layers.base import Layer, execute
 from qjax.layers.recording import is_recording, layer_p
 from qjax.network import Network, Node, Tensor, needed
 from qjax.qarray import Grid, QArray, real_values
-from qjax.transforms.between import Pending, float_chain, function_of, move_of, varies
+from qjax.transforms.between import (
+    Pending,
+    float_chain,
+    function_of,
+    is_float_join,
+    move_of,
+    varies,
+)
 
 # No axis of a model is likely to be a multiple of this, so it shows which one is the batch.
 _PROBE_BATCH = 7919
@@ -129,6 +136,9 @@ class _Builder:
             x = self.tensor(x, grid)
             dequantize = steps.Dequantize.build(Grid(grid.scale, grid.zero_point, x.grid.format))
             return [self.add(dequantize, [x], shape, None)]
+        if is_float_join(equation, inputs):
+            join = steps.Concatenate(equation.params["dimension"])
+            return [self.add(join, list(map(self.tensor, inputs)), shape, None)]
         if (
             isinstance(x, Tensor)
             and isinstance(x.scale, float)

@@ -1,20 +1,22 @@
 """`quantize_model`: building layers for the nodes of a float model."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 
 from qjax import layers, steps, targets
 from qjax.arrays import as_array
 from qjax.formats import Format
+from qjax.layers.concatenate import ConcatenateOutputs
 from qjax.qarray import QArray
 from qjax.transforms.model import Apply, Call, Float, Plan, QuantizedModel
-from qjax.transforms.reading.graph import MOVES, Graph, read, unused
+from qjax.transforms.reading.graph import MOVES, Graph, read, readers, unused
 from qjax.transforms.reading.nodes import Node, Order, batch_first
 from qjax.transforms.reading.values import at_batch
 from qjax.transforms.rules import Rule, assign, require_formats
@@ -108,9 +110,10 @@ class _Builder:
 
     def __init__(self, graph: Graph, rules: dict[Node, Rule], target: str, rngs: nnx.Rngs) -> None:
         self.graph, self.rules, self.target, self.rngs = graph, rules, target, rngs
-        self.copier = Copier(graph.variables)
+        self.copier, self.readers = Copier(graph.variables), readers(graph.nodes, graph.outputs)
         self.layers: dict[str, nnx.Module] = {}
         self.added: dict[Call, Call] = {}
+        self.functions: dict[Hashable, Callable[[jax.Array], jax.Array]] = {}
         self.types: dict[str, Any] = {}
         self.results: dict[Node, _Result] = {}
 
@@ -157,6 +160,8 @@ class _Builder:
             raise ValueError(f"there is no integer form of {node.problem}")
 
         takes = node.takes or first.order
+        if node.kind == "concatenate" and self._is_returned(node):
+            return self._join_outputs(node, takes)
         sources = [self._read(each, takes, codes) for each in node.inputs]
         if node.view:
             sources = [self._reshape(f"{node.name}_view", sources[0], node.view)]
@@ -169,6 +174,31 @@ class _Builder:
         name, gives = self._add(node.name, layer, sources), node.gives or takes
         shape = tuple(node.result.shape[axis] for axis in gives[1:])
         return _Result(self._reshape(f"{node.name}_reshape", name, shape), gives)
+
+    def _is_returned(self, node: Node) -> bool:
+        """Whether its result is only returned, perhaps rearranged or joined to others."""
+
+        def passes_on(reader: Node) -> bool:
+            is_move = isinstance(reader.options.get("step"), steps.Reshape | steps.Slice)
+            is_plain = is_move or reader.kind in ("transpose", "concatenate")
+            return is_plain and self._is_returned(reader)
+
+        return node.clip == steps.UNBOUNDED and all(
+            each is None or passes_on(each) for each in self.readers[node]
+        )
+
+    def _join_outputs(self, node: Node, order: Order) -> _Result:
+        sources = [self._read(each, order, not self._is_joined(each)) for each in node.inputs]
+        format, axis = self.rules[node].activations, order.index(node.options["axis"])
+        assert format, "only a layer with weights can have none"
+        layer = ConcatenateOutputs(format, target=self.target, axis=axis)
+        return _Result(self._add(node.name, layer, sources), order)
+
+    def _is_joined(self, node: Node) -> bool:
+        """Whether it holds outputs that are joined already."""
+        if node.kind in MOVES:
+            return self._is_joined(node.inputs[0])
+        return node.kind == "concatenate" and self._is_returned(node)
 
     def _layer(self, node: Node, order: Order) -> nnx.Module:
         rule, options, kind = self.rules[node], node.options, node.kind
@@ -187,6 +217,11 @@ class _Builder:
                 return layers.Quantize(clipped.pop("activations"), **clipped, learn_range=True)
             case "add" | "subtract" | "mul":
                 return getattr(layers, kind.title())(**clipped)
+            case "table" if callable(function := options["function"]):
+                # One object for equal functions lets their layers share a compilation.
+                traced = jax.make_jaxpr(lambda x: jax.jvp(function, [x], [x]))(jnp.float32(0))
+                key = str(traced), *(np.asarray(each).tobytes() for each in traced.consts)
+                return layers.Table(self.functions.setdefault(key, function), **common)
             case "table" | "mean":
                 return getattr(layers, kind.title())(**options, **common)
             case "concatenate":

@@ -55,7 +55,7 @@ def summary(model: Any, example: Any = None) -> Summary:
             continue
         row = _row([*parts[name], node], network)
         if name in codes:
-            quality = _quality(node.output, codes[name], references.get(name))
+            quality = _quality(node, network, codes[name], references.get(name))
             row = dataclasses.replace(row, **quality)
         rows[name] = row
     return Summary(rows)
@@ -146,19 +146,29 @@ def _int64(value: Any) -> np.ndarray:
     return np.asarray(0 if value is None else value, np.int64)
 
 
-def _quality(tensor: Tensor, codes: np.ndarray, reference: np.ndarray | None) -> dict[str, Any]:
-    grid = host.typed(tensor.grid)
+def _quality(
+    node: Node, network: Network, codes: np.ndarray, reference: np.ndarray | None
+) -> dict[str, Any]:
+    grid = host.typed(node.output.grid)
     limits = np.array([grid.format.min, grid.format.max])
     if reference is None:
         return {"clipped": np.isin(codes, limits[limits != grid.zero_point]).mean().item()}
     levels = np.float64(reference) / grid.scale + grid.zero_point
     half = grid.format.step / 2
-    noise = np.square(host.values(codes, grid) - reference, dtype=np.float64).sum()
-    with np.errstate(divide="ignore"):
-        snr = (
-            10 * np.log10(np.square(reference, dtype=np.float64).sum() / noise)
-            if noise
-            else math.inf
-        )
     clipped = (levels < limits[0] - half) | (levels > limits[1] + half)
-    return {"clipped": clipped.mean().item(), "snr": float(snr)}
+    parts = [_parts(node, network, each) for each in (reference, host.values(codes, grid))]
+    return {"clipped": clipped.mean().item(), "snr": min(map(_decibels, *parts))}
+
+
+def _parts(node: Node, network: Network, values: np.ndarray) -> list[np.ndarray]:
+    """A concatenation's values by input, since a large part would hide a small one's noise."""
+    if not isinstance(node.step, steps.Concatenate):
+        return [values]
+    sizes = [network.tensors[name].shape[node.step.axis] for name in node.inputs]
+    return np.split(values, np.cumsum(sizes)[:-1], node.step.axis)
+
+
+def _decibels(reference: np.ndarray, values: np.ndarray) -> float:
+    signal, noise = (np.square(x, dtype=np.float64).sum() for x in (reference, values - reference))
+    with np.errstate(divide="ignore"):
+        return float(10 * np.log10(signal / noise)) if noise else math.inf

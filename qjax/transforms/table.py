@@ -22,6 +22,7 @@ class Row:
         clipped: The share of the float model's values that lie outside its range. A `Network`
             has no float model, so there it is the share of codes at a limit other than zero.
         snr: Signal-to-noise ratio against the float model in dB, with all earlier layers' noise.
+            For a concatenation it is that of the worst part.
         is_float: It computes in floats, outside the promise of equal codes.
     """
 

@@ -135,6 +135,15 @@ def test_degenerate_channels_keep_their_meaning(target, rng):
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients))
 
 
+@pytest.mark.parametrize("pad_value", [-1, 0, 1])
+def test_the_float_function_pads_as_the_layer_does(pad_value, rng):
+    options = {"weights": qjax.BIPOLAR, "activations": None, "use_bias": False, "target": "finn"}
+    layer = layers.Conv(2, 3, (3, 2), 2, **options, pad_value=pad_value, rngs=nnx.Rngs(0))
+    layer.kernel[...] = jnp.sign(layer.kernel[...])
+    x = qjax.QArray(np.int8(rng.choice([-1, 1], (2, 5, 5, 2))), qjax.Grid(0.3, 0, qjax.BIPOLAR))
+    np.testing.assert_allclose(layer.real(x.dequantize()), layer(x).dequantize(), atol=1e-5)
+
+
 @pytest.mark.parametrize(("pad_value", "corner"), [(0, 4), (1, 9), (-1, -1)])
 def test_binary_padding(pad_value, corner):
     options = BINARY | {"activations": None, "kernel_init": nnx.initializers.ones}
