@@ -94,6 +94,7 @@ class Linear(Layer):
             target, None if activations is None else Quantizer(activations, target, activation)
         )
         self.weights, self.accumulator_bits = weights, accumulator_bits
+        # At one bit, a slope that peaks at zero trains better than the clipped one.
         self.estimator = estimator or (ops.approx_sign if activations == BIPOLAR else None)
 
         # A batch norm cancels the kernel's scale, so a smaller init acts as a higher learning rate.

@@ -24,7 +24,7 @@ class Quantizer(nnx.Module):
     """An activation function and the grid that its result is rounded to.
 
     The scale is `scale * 2**log_gain`. The first factor follows the training batches unless
-    `set_range` fixes it; the optimizer learns the second.
+    `set_range` fixes it; the optimizer learns the second, which matters most at the lowest widths.
 
     Args:
         format: After a ReLU, a target without zero points gets its unsigned counterpart.
