@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from qjax import kernels
 from qjax.arrays import Array, is_traced
@@ -59,14 +60,11 @@ def run_steps(
         with jax.core.eval_context():
             nodes, grids = record()
 
-    leaves, structure = jax.tree.flatten((nodes, feeds))
-    traced = {n: leaf for n, leaf in enumerate(leaves) if is_traced(leaf)}
-
+    @kernels.by_example
     def run_nodes(*arrays: jax.Array) -> Sequence[jax.Array]:
-        given = dict(zip(traced, arrays, strict=True))
-        return execute(*structure.unflatten(given.get(n, x) for n, x in enumerate(leaves)), names)
+        return execute(nodes, dict(zip(feeds, arrays, strict=True)), names)
 
-    results = kernels.in_sequence(run_nodes, *traced.values())
+    results = run_nodes(*map(jnp.asarray, feeds.values()))
     return [QArray(x, grid) if grid else x for x, grid in zip(results, grids, strict=True)]
 
 

@@ -12,6 +12,7 @@ from jax.tree_util import PyTreeDef
 from qjax import layers, steps
 from qjax.arrays import is_traced
 from qjax.callbacks import with_one_host_call
+from qjax.explicit import by_batch, replicated
 from qjax.kernels.memo import eager_context
 from qjax.layers import watch
 from qjax.layers.base import Run, variables_of
@@ -19,6 +20,7 @@ from qjax.layers.recorder import run_steps
 from qjax.layers.recording import is_recording
 from qjax.network import Tensor
 from qjax.qarray import QArray, real_values
+from qjax.transforms.reuse import WhileUnchanged
 
 if TYPE_CHECKING:
     from qjax.transforms.model import QuantizedModel
@@ -39,19 +41,38 @@ def runs_whole(model: "QuantizedModel") -> bool:
 
 def evaluate(model: "QuantizedModel", inputs: Arrays) -> Arrays:
     """The outputs, from at most one host call, with the gradient of the layers' surrogates."""
-    for layer in model.layers.values():
-        if isinstance(layer, layers.Layer) and layer.output:
-            layer.output.require_set(layer.label)
     if not all(map(_is_steps, model.layers.values())):
+        _require_ranges(model)
         outputs, counts = _by_layers_compiled(model, inputs)
         for variable, count in zip(variables_of(model, nnx.RngCount), counts, strict=True):
             variable[...] = count
         return outputs
+    is_eager = eager_context() is not None
+    # An accelerator compiles for much longer, and gains less from constant weights.
+    if is_eager and jax.default_backend() == "cpu" and (frozen := _frozen(model)):
+        return frozen(inputs)
+    _require_ranges(model)
     state, structure = jax.tree.flatten(model)
-    if eager_context() is None and not is_traced(state):
-        # Known weights become constants, so this is the frozen network itself.
-        return _fused(lambda _: model, [], inputs)
-    return _fused_compiled(structure, state, inputs)
+    if is_eager or is_traced(state):
+        return _fused_compiled(structure, state, inputs)
+    return _with_constants(model, inputs)
+
+
+def _with_constants(model: "QuantizedModel", inputs: Arrays) -> Arrays:
+    """Known weights become constants, so this runs the steps of the frozen network."""
+    return _fused(lambda _: model, [], inputs)
+
+
+@WhileUnchanged
+def _frozen(model: "QuantizedModel") -> Callable[[Arrays], Arrays]:
+    _require_ranges(model)
+    return jax.jit(functools.partial(_with_constants, model))
+
+
+def _require_ranges(model: "QuantizedModel") -> None:
+    for layer in model.layers.values():
+        if isinstance(layer, layers.Layer) and layer.output:
+            layer.output.require_set(layer.label)
 
 
 def _is_steps(layer: nnx.Module) -> bool:
@@ -114,4 +135,4 @@ _by_layers_compiled = jax.jit(_by_layers)
 
 @functools.partial(jax.jit, static_argnums=0)
 def _fused_compiled(structure: PyTreeDef, state: Arrays, inputs: Arrays) -> Arrays:
-    return _fused(structure.unflatten, state, inputs)
+    return _fused(structure.unflatten, replicated(state), by_batch(inputs))

@@ -1,7 +1,9 @@
 """Evaluation mode: the frozen network's codes, from few host calls and few compilations."""
 
 import functools
+import gc
 import logging
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -48,10 +50,33 @@ def loss(model, x):
 def test_evaluation_calls_the_host_once_and_gives_the_frozen_codes(target):
     qmodel = nnx.clone(calibrated(target))
     assert host_calls(lambda model: model(X), qmodel) == 1
-    np.testing.assert_array_equal(before := qmodel(X), qjax.freeze(qmodel, X)(X))
+    compiled = jax.jit(lambda model: model(X))
+    np.testing.assert_array_equal(before := compiled(qmodel), qjax.freeze(qmodel, X)(X))
     qmodel.layers["a"].norm.var[...] *= 2
-    assert np.any(qmodel(X) != before)
-    np.testing.assert_array_equal(qmodel(X), qjax.freeze(qmodel, X)(X))
+    assert np.any(compiled(qmodel) != before)
+    np.testing.assert_array_equal(compiled(qmodel), qjax.freeze(qmodel, X)(X))
+
+
+def test_eager_calls_follow_the_weights_and_stop_compiling_for_each_change(caplog):
+    model = nnx.Linear(4, 3, rngs=nnx.Rngs(0))
+    qmodel = qjax.quantize_model(model, X, **INT8)
+    qjax.calibrate(qmodel, [X])
+    layer, compilations = qmodel.layers["kernel"], []
+    for change in range(5):
+        if change % 2:
+            layer.kernel = nnx.Param(-layer.kernel[...])
+        else:
+            layer.kernel[...] *= -1
+        caplog.clear()
+        with jax.log_compiles(), caplog.at_level(logging.WARNING):
+            y = qmodel(X)
+        compilations.append(caplog.text.count("Compiling"))
+        assert_close(y, model(X) if change % 2 else -model(X), 0.3)
+    assert compilations[1] and not any(compilations[3:])
+    dropped = weakref.ref(qmodel)
+    del qmodel
+    gc.collect()
+    assert dropped() is None
 
 
 def test_a_function_that_closes_over_the_model_never_calls_the_host():

@@ -176,7 +176,7 @@ def test_a_silent_branch_runs_in_litert(kind, is_calibrated, tmp_path):
     qjax.calibrate(qmodel, [X]) if is_calibrated else qmodel(X)
     qmodel.eval()
     network = qjax.freeze(qmodel, X)
-    np.testing.assert_array_equal(qmodel(X), network(X))
+    np.testing.assert_array_equal(jax.jit(lambda model: model(X))(qmodel), network(X))
     assert decibels(model(X), network(X)) > 35
     assert_runtime_agrees(network, tmp_path)
 
@@ -225,7 +225,7 @@ def test_erasing_a_part_is_refused_and_the_named_rule_helps():
         qjax.freeze(qmodel, X)
     qmodel.eval()
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="would erase"):
-        qmodel(X).block_until_ready()
+        jax.jit(lambda model: model(X))(qmodel).block_until_ready()
     rules = dict.fromkeys(["boxes_concatenate", "last"], qjax.Rule(keep_float=True))
     assert decibels(model(X), converted(model, rules=rules)(X)) > 35
 
