@@ -134,6 +134,7 @@ def restored(path):
 def test_training_resumes_from_a_checkpoint_with_identical_results(tmp_path):
     qmodel, optimizer = converted()
     qjax.calibrate(qmodel, [images(shape=MLP.shape)[0]])
+    qmodel.train()
     train(qmodel, optimizer, range(5))
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "5", nnx.state((qmodel, optimizer)))
