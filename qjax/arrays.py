@@ -102,6 +102,7 @@ def _call_on_host(function: Callable[..., Result], args: Any, is_check: bool) ->
     types = [jax.ShapeDtypeStruct(np.shape(each), np.asarray(each).dtype) for each in results]
 
     def flat(*arrays: np.ndarray) -> list[np.ndarray]:
-        return list(map(np.asarray, jax.tree.leaves(function(*structure.unflatten(arrays)))))
+        result = function(*jax.tree.unflatten(structure, arrays))
+        return list(map(np.asarray, jax.tree.leaves(result)))
 
-    return result_structure.unflatten(HostCall(flat, types, is_check).bind(*leaves))
+    return jax.tree.unflatten(result_structure, HostCall(flat, types, is_check).bind(*leaves))

@@ -43,7 +43,7 @@ class _Binary(Layer):
             if np.all(x.scale >= least):
                 return x
             grid = Grid(least, x.zero_point, x.format)
-            return run(steps.Table.build(self.target, np.zeros_like, x.grid, grid), grid, x)
+            return run(steps.Table.build(self.target, lambda _: 0.0, x.grid, grid), grid, x)
 
         return audible(a), audible(b), Grid(scale, out.zero_point, out.format)
 

@@ -2,12 +2,12 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 from qjax import steps, targets
 from qjax.arrays import Array, checked_on_host, is_traced
@@ -23,22 +23,41 @@ class Concatenate(Layer):
 
     Once its range is fixed, it refuses a part so small beside the rest that it would be erased.
 
+    With `is_output` it returns real values, and each part keeps its own grid. It then rounds them
+    to one grid only if that has a range, from `set_range` or a checkpoint.
+
     Example:
         >>> x = qjax.layers.Quantize(target="litert")(jnp.ones((1, 2)))
         >>> qjax.layers.Concatenate(qjax.Int(8), target="litert")(x, x).shape
         (1, 4)
     """
 
-    def __init__(self, activations: Format, *, target: str, axis: int = -1) -> None:
+    def __init__(
+        self, activations: Format, *, target: str, axis: int = -1, is_output: bool = False
+    ) -> None:
         super().__init__(target, Quantizer(activations, target))
-        self.axis = axis
+        self.axis, self.is_output = axis, is_output
+        if is_output:
+            self.output.scale[...] = jnp.float32(SILENT_SCALE)
+            self.output.batches[...] = jnp.float32(UNUSED)
+
+    def __call__(self, *inputs: Array | QArray, use_running_average: bool | None = None) -> Any:
+        join = functools.partial(super().__call__, use_running_average=use_running_average)
+        if not self.is_output:
+            return join(*inputs)
+        apart, batches = self.real_of(*inputs), self.output.batches.get_value()
+        is_unused = not is_traced(batches) and np.asarray(batches) == UNUSED
+        if is_unused or not all(isinstance(x, QArray) for x in inputs):
+            return apart
+        joined = join(*inputs).dequantize()
+        return jnp.where(batches == UNUSED, apart, joined) if is_traced(batches) else joined
 
     def real(self, *values: jax.Array) -> jax.Array:
         if self.axis % values[0].ndim == 0:
             raise ValueError(f"axis={self.axis} is the batch axis, which must stay as it is")
         return jnp.concatenate(values, self.axis)
 
-    def require_room(self, name: str, spans: Sequence[ArrayLike], scale: ArrayLike) -> None:
+    def require_room(self, name: str, spans: Iterable[float], scale: float) -> None:
         """Refuses a step of `scale` that leaves next to no codes to a part with one of `spans`."""
         _require_room(f"layer {name!r}", self.output.format, spans, scale)
 
@@ -53,44 +72,22 @@ class Concatenate(Layer):
         return run(steps.Concatenate(self.axis), out, *parts)
 
 
-class ConcatenateOutputs(Concatenate):
-    """Joins the real values of a model's outputs, so that each part keeps its own grid.
-
-    It rounds them to one grid only if that has a range, from `set_range` or a checkpoint.
-    """
-
-    def __init__(self, activations: Format, *, target: str, axis: int = -1) -> None:
-        super().__init__(activations, target=target, axis=axis)
-        self.output.scale[...] = jnp.float32(SILENT_SCALE)
-        self.output.batches[...] = jnp.float32(UNUSED)
-
-    def __call__(
-        self, *inputs: Array | QArray, use_running_average: bool | None = None
-    ) -> jax.Array:  # type: ignore[override]
-        apart, batches = self.real_of(*inputs), self.output.batches.get_value()
-        is_unused = not is_traced(batches) and np.asarray(batches) == UNUSED
-        if is_unused or not all(isinstance(x, QArray) for x in inputs):
-            return apart
-        joined = super().__call__(*inputs, use_running_average=use_running_average).dequantize()
-        return jnp.where(batches == UNUSED, apart, joined) if is_traced(batches) else joined
-
-
 def _check_grids(label: str, format: Format, scale: np.ndarray, *parts: Grid) -> None:
     """Refuses to erase a part, unless it has only ever been zeros or the grid is not in use."""
     if scale == SILENT_SCALE:
         return
     finer = [x for x in parts if np.all((x.scale != SILENT_SCALE) & (2 * x.scale < scale))]
     spans = [np.max(x.scale) * (x.format.max - x.format.min) for x in finer]
-    _require_room(label, format, spans, scale)
+    _require_room(label, format, spans, scale.item())
 
 
-def _require_room(label: str, format: Format, spans: Sequence[ArrayLike], scale: ArrayLike) -> None:
+def _require_room(label: str, format: Format, spans: Iterable[float], scale: float) -> None:
     least = 0 if format == BIPOLAR else min(8, math.sqrt(format.levels) / 2)
-    for span in map(float, spans):
+    for span in spans:
         if 0 < span < least * scale:
             raise targets.UnsupportedError(
                 f"{label} would erase a part whose values span {span:.3g}, since the joined grid "
                 f"has steps of {scale:.3g}. Scale the parts alike, or keep this layer and those "
                 f"that read it float with qjax.Rule(keep_float=True). For a model's output, "
-                f"jnp.concatenate the dequantized parts."
+                f"give a hand-written layer is_output=True."
             )

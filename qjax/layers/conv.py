@@ -116,7 +116,7 @@ class Conv(_Windowed):
         step = jnp.abs(lax.stop_gradient(x)).mean(range(1, x.ndim), keepdims=True)
         widths = ((0, 0), *self._window(x, self.padding).padding, (0, 0))
         is_padding = np.pad(np.zeros((1, *x.shape[1:-1], 1), x.dtype), widths, constant_values=1)
-        return jnp.pad(x, widths) + self.pad_value * step * is_padding
+        return jnp.pad(x, widths) + step * (is_padding * self.pad_value)
 
     def _window(self, x: Array | QArray, padding: Any) -> Window:
         if len(x.shape) != len(self.kernel_size) + 2:

@@ -1,7 +1,7 @@
 """Building layers' steps first and running them afterwards, as a frozen network runs them."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,6 @@ from qjax.network import Node, Tensor
 from qjax.network.execution import execute
 from qjax.qarray import Grid, QArray
 from qjax.steps import Step
-
-Value = TypeVar("Value", bound=Array | Tensor | QArray)
 
 
 class Recorder:
@@ -34,7 +32,7 @@ class Recorder:
 
 def run_steps(
     build: Callable[..., Sequence[Tensor | QArray]], state: object, inputs: Sequence[Array | QArray]
-) -> list[jax.Array | QArray]:
+) -> list[Any]:
     """Computes `build(run, *inputs)`, which hands steps to `run`. It gives no gradient.
 
     `state` holds all the arrays that `build` reads. If they and the inputs' grids are known, the
@@ -68,5 +66,5 @@ def run_steps(
     return [QArray(x, grid) if grid else x for x, grid in zip(results, grids, strict=True)]
 
 
-def _codes(x: Value) -> Array | Tensor:
+def _codes(x: Array | Tensor | QArray) -> Any:
     return x.codes if isinstance(x, QArray) else x

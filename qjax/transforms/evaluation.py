@@ -1,13 +1,13 @@
 """Running a converted model whose statistics are frozen, at about its frozen network's speed."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.custom_derivatives import SymbolicZero
-from jax.tree_util import PyTreeDef
 
 from qjax import layers, steps
 from qjax.arrays import is_traced
@@ -77,8 +77,8 @@ def _require_ranges(model: "QuantizedModel") -> None:
 
 def _is_steps(layer: nnx.Module) -> bool:
     if isinstance(layer, layers.Dropout):
-        return layer.deterministic
-    return isinstance(layer, layers.Layer) and type(layer).__call__ is layers.Layer.__call__
+        return bool(layer.deterministic)
+    return isinstance(layer, layers.Layer) and not getattr(layer, "is_output", False)
 
 
 def _by_layers(model: "QuantizedModel", inputs: Arrays) -> tuple[Arrays, Arrays]:
@@ -88,7 +88,7 @@ def _by_layers(model: "QuantizedModel", inputs: Arrays) -> tuple[Arrays, Arrays]
         copy = jax.tree.map(lambda leaf: leaf, model)
         outputs = copy.plan.run(lambda name, *xs: copy.layers[name](*xs), inputs)
         counts = [variable[...] for variable in variables_of(copy, nnx.RngCount)]
-        return [real_values("the model's result", each) for each in outputs], counts
+        return [jnp.asarray(real_values("the model's result", each)) for each in outputs], counts
 
     return with_one_host_call(run)
 
@@ -134,5 +134,6 @@ _by_layers_compiled = jax.jit(_by_layers)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _fused_compiled(structure: PyTreeDef, state: Arrays, inputs: Arrays) -> Arrays:
-    return _fused(structure.unflatten, replicated(state), by_batch(inputs))
+def _fused_compiled(structure: Hashable, state: Arrays, inputs: Arrays) -> Arrays:
+    restore = functools.partial(jax.tree.unflatten, structure)
+    return _fused(restore, replicated(state), by_batch(inputs))

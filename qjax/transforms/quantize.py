@@ -13,7 +13,6 @@ from jax import lax
 from qjax import layers, steps, targets
 from qjax.arrays import as_array
 from qjax.formats import Format
-from qjax.layers.concatenate import ConcatenateOutputs
 from qjax.qarray import QArray
 from qjax.transforms.model import Apply, Call, Float, Plan, QuantizedModel
 from qjax.transforms.reading.graph import MOVES, Graph, read, readers, unused
@@ -191,7 +190,7 @@ class _Builder:
         sources = [self._read(each, order, not self._is_joined(each)) for each in node.inputs]
         format, axis = self.rules[node].activations, order.index(node.options["axis"])
         assert format, "only a layer with weights can have none"
-        layer = ConcatenateOutputs(format, target=self.target, axis=axis)
+        layer = layers.Concatenate(format, target=self.target, axis=axis, is_output=True)
         return _Result(self._add(node.name, layer, sources), order)
 
     def _is_joined(self, node: Node) -> bool:

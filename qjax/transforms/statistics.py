@@ -72,7 +72,8 @@ class Seen(NamedTuple):
         return self._replace(examples=self.examples._replace(number=numbers))
 
     def join(self, other: "Seen") -> "Seen":
-        heard, counts = (np.add(self[n], other[n], dtype=np.float64) for n in (1, 2))
+        heard = np.add(self.heard, other.heard, dtype=np.float64)
+        counts = np.add(self.counts, other.counts, dtype=np.float64)
         parts = np.maximum(self.parts, other.parts)
         return Seen(self.examples.then(other.examples), heard, counts, parts)
 

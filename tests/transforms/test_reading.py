@@ -238,6 +238,7 @@ def test_dropout_keeps_its_place_rate_and_shape():
     assert (found.rate, found.broadcast_dims) == (0.3, (1, 2))
     assert qmodel.plan.calls[-1].inputs == ("input", "conv")
     qjax.calibrate(qmodel, [X])
+    qmodel.train()
     assert not np.array_equal(qmodel(X), qmodel(X))
     qmodel.eval()
     np.testing.assert_array_equal(qmodel(X), qmodel(X))
