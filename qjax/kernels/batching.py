@@ -11,7 +11,9 @@ from jax.interpreters import batching
 from qjax.kernels.primitive import Batch, Kernel, kernel_p
 
 
-def _batch(operands: Sequence[Any], axes: Sequence[Any], *, kernel: Kernel) -> tuple[Any, Any]:
+def _batch(
+    operands: Sequence[Any], axes: Sequence[Any], *, kernel: Kernel, **_: Any
+) -> tuple[Any, Any]:
     """Folds the mapped axis into the batch axis where the weights are shared, and loops if not."""
     mapped = {n: jnp.moveaxis(operands[n], a, 0) for n, a in enumerate(axes) if a is not None}
     shapes = [mapped[n].shape[1:] if n in mapped else jnp.shape(v) for n, v in enumerate(operands)]

@@ -13,7 +13,7 @@ from qjax.kernels.primitive import Kernel, kernel_p
 from qjax.kernels.sources import Conv
 
 
-def _evaluate(*operands: Any, kernel: Kernel) -> list[jax.Array]:
+def _evaluate(*operands: Any, kernel: Kernel, **_: Any) -> list[jax.Array]:
     if not (isinstance(kernel.source, Conv) and _is_on_one_cpu(operands)):
         return xla.apply_primitive(kernel_p, *operands, kernel=kernel)
     key = (kernel, *[(each.shape, each.dtype) for each in operands])

@@ -74,7 +74,9 @@ def _bilinear(source: Conv | KernelGradient, x: Array, other: Array, zero_point:
     return fuse(source, (x, other, zero_point))
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, kernel: Kernel) -> tuple[Any, Any]:
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, kernel: Kernel, **_: Any
+) -> tuple[Any, Any]:
     kernel, primals = kernel.unpacked(primals)
     source = kernel.source
     moving = [n for n, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
@@ -97,7 +99,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, kernel: Kernel) -> 
 
 
 def _transpose(
-    cotangents: Sequence[Any], x: Any, other: Any, *constants: Any, kernel: Kernel
+    cotangents: Sequence[Any], x: Any, other: Any, *constants: Any, kernel: Kernel, **_: Any
 ) -> Any:
     source, cotangent = kernel.source, ad.instantiate_zeros(cotangents[0])
     assert isinstance(source, Conv | KernelGradient)

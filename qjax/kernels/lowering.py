@@ -12,7 +12,7 @@ from qjax.kernels.primitive import Batch, Kernel, kernel_p
 from qjax.kernels.sharding import lower_by_shards
 
 
-def _lower(platform: str, ctx: Any, *operands: Any, kernel: Kernel) -> Any:
+def _lower(platform: str, ctx: Any, *operands: Any, kernel: Kernel, **_: Any) -> Any:
     # An exported program cannot carry a custom call, and XLA cannot split one across devices.
     native = not (kernel.is_portable or ctx.module_context.lowering_parameters.for_export)
     axes = ctx.module_context.axis_context
@@ -37,6 +37,8 @@ def _lower(platform: str, ctx: Any, *operands: Any, kernel: Kernel) -> Any:
     return mlir.lower_fun(compute)(ctx, *operands)
 
 
-mlir.register_lowering(kernel_p, mlir.lower_fun(lambda *operands, kernel: kernel.define(*operands)))
+mlir.register_lowering(
+    kernel_p, mlir.lower_fun(lambda *operands, kernel, **_: kernel.define(*operands))
+)
 for _platform in ("cpu", "gpu", "tpu"):
     mlir.register_lowering(kernel_p, functools.partial(_lower, _platform), platform=_platform)

@@ -49,7 +49,12 @@ class Kernel:
 
     def bind(self, *operands: Any) -> list[jax.Array]:
         """Runs the kernel on the source's operands followed by the program's other ones."""
-        return kernel_p.bind(*self._alike(operands), kernel=self)
+        params: dict[str, Any] = {"kernel": self}
+        if isinstance(self.source, Conv) and self.source.constant:
+            # JAX's caches keep a primitive's parameters until a jaxpr among them dies. This empty
+            # one dies with the equation, and frees the weights.
+            params["lease"] = jax.make_jaxpr(lambda: ())()
+        return kernel_p.bind(*self._alike(operands), **params)
 
     def _alike(self, operands: Sequence[Any]) -> Sequence[Any]:
         """The operands with their explicit shardings reduced to one split of the batch."""
@@ -124,7 +129,7 @@ kernel_p.multiple_results = True
 
 
 @kernel_p.def_abstract_eval
-def _result_types(*operands: Any, kernel: Kernel) -> list[Any]:
+def _result_types(*operands: Any, kernel: Kernel, **_: Any) -> list[Any]:
     if all(each.sharding.mesh.empty for each in operands):
         shape, program = kernel.shape(*operands), kernel.program
         shapes, kept = program.output_shapes(shape), len(program.outputs) - kernel.summed

@@ -17,7 +17,7 @@ def on_each_instruction_set(request, monkeypatch):
         if not all(map(shutil.which, machine.tools)):
             pytest.skip(f"this CPU lacks {request.param.name}; it takes {', '.join(machine.tools)}")
 
-    def run(*operands, kernel):
+    def run(*operands, kernel, **_):
         results = cpu.generate(machine(request.param), kernel, operands)
         assert results is not None, "no kernel was generated"
         return results

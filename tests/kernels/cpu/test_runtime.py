@@ -1,17 +1,20 @@
 """Generated kernels inside XLA: threads, caches and memory."""
 
 import concurrent.futures
+import gc
 import os
 import subprocess
 import sys
+import threading
 
 import jax
 import numpy as np
 import pytest
 
 import qjax
-from qjax import ops
+from qjax import kernels, ops
 from qjax.kernels.cpu import compiler, isa
+from qjax.kernels.cpu.assembly import Module
 from tests import oracles
 
 pytestmark = pytest.mark.skipif(
@@ -20,7 +23,7 @@ pytestmark = pytest.mark.skipif(
 
 PROGRAM = """
 import jax, numpy as np
-from qjax import ops
+from qjax import kernels, ops
 rng = np.random.default_rng(0)
 x, kernel = rng.integers(-128, 128, (900, 64), np.int8), rng.integers(-128, 128, (64, 64), np.int8)
 many = jax.jit(lambda x: sum(ops.dense(x >> n, kernel) for n in range(8)))
@@ -115,3 +118,37 @@ def test_unknown_cpu_gets_the_portable_definition(monkeypatch):
     dense = jax.jit(lambda x: ops.dense(x, np.full((71, 2), 3, np.int8)))
     assert "custom_call" not in dense.lower(np.ones((3, 71), np.int8)).as_text()
     assert (dense(np.ones((3, 71), np.int8)) == 213).all()
+
+
+def test_weights_are_freed_with_their_function(rng):
+    def count_weights():
+        gc.collect()
+        return sum(type(each) is kernels.Constant for each in gc.get_objects())
+
+    before, x = count_weights(), np.ones((2, 64), np.int8)
+    for wrap in (lambda function: function, kernels.by_example):
+        kernel = oracles.codes(rng, qjax.Int(8), (64, 9))
+        dense = jax.jit(wrap(lambda x, kernel=kernel: [ops.dense(x, kernel)]))
+        np.testing.assert_array_equal(dense(x)[0][0], kernel.sum(0))
+        assert count_weights() > before
+        del dense
+        assert count_weights() <= before
+
+
+def test_first_calls_from_several_threads():
+    gate = threading.Barrier(4)
+
+    def first_call(_):
+        gate.wait()
+        dense = jax.jit(lambda x: ops.dense(x, np.ones((83, 23), np.int8)))
+        return dense(np.ones((3, 83), np.int8))[0, 0]
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(first_call, range(4))) == [83] * 4
+
+
+@pytest.mark.parametrize("machine", isa.INSTRUCTION_SETS, ids=lambda each: each.name)
+def test_targets_have_plain_names(machine):
+    """MLIR quotes any other name, which would hide the call from a search for `@qjax_`."""
+    call = jax.ffi.ffi_call(Module(machine.name).name, jax.ShapeDtypeStruct((1,), np.int8))
+    assert "custom_call @qjax_" in jax.jit(call).lower().as_text()
