@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 
+from qjax.kernels.cpu import isa
 from qjax.kernels.cpu.call import count_cores
 
 THREADS = count_cores()
@@ -50,11 +51,12 @@ def waiting(function, *arrays):
 
 
 def machine():
-    """The CPU, the threads and JAX's version, for the caption of a table."""
+    """The CPU, its instruction set, the threads and JAX's version, for the caption of a table."""
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"{next(names, platform.machine())}, {THREADS} threads, JAX {jax.__version__}"
+    kernels = isa.supported()[0].name if isa.supported() else "no kernels"
+    return f"{next(names, platform.machine())}, {kernels}, {THREADS} threads, JAX {jax.__version__}"
 
 
 def markdown(header, rows):

@@ -18,7 +18,9 @@ SUITES = {
     suite.__name__.replace("_", "-"): suite
     for suite in (
         convolutions.int8,
+        convolutions.int8_random,
         convolutions.low_bit,
+        convolutions.low_bit_random,
         convolutions.binary,
         models.tflite_64,
         models.tflite_1,

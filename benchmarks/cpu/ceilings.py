@@ -7,11 +7,11 @@ import numpy as np
 
 from benchmarks.timing import compare, waiting
 from qjax import kernels
-from qjax.kernels.cpu import isa, lookup
+from qjax.kernels.cpu import isa, lookup, popcount
 from qjax.kernels.cpu.call import Call
 from qjax.kernels.cpu.ir import Variable
 
-_STEPS, _ROWS, _COLUMNS = 2**16, 5, 2
+_STEPS, _TOTALS = 2**16, 12
 
 
 def share(case, seconds):
@@ -30,6 +30,8 @@ def share(case, seconds):
 def mac_rate(operands):
     """The rate of the best instruction that is exact for `"int8"`, `"low-bit"` or `"binary"`."""
     machine = isa.supported()[0]
+    if operands == "binary" and machine.counts_bits:
+        return _dot_rate(popcount.DIFFERENCES) * popcount.DIFFERENCES.depth
     if operands == "binary":
         dot = lookup.shuffle_dot(machine)
         # A byte is four signs of two pixels. Parting those adds two instructions to every six.
@@ -48,7 +50,7 @@ def byte_rate(bits):
 
 @functools.cache
 def _dot_rate(dot):
-    """Times a loop of nothing but that instruction's steps, on every core."""
+    """Times a loop of nothing but that instruction's steps, on registers and on every core."""
     machine = isa.supported()[0]
     lanes = {
         kind: machine.vector_bytes // np.dtype(kind).itemsize
@@ -58,26 +60,24 @@ def _dot_rate(dot):
     def spin(data):
         call = Call(machine)
         code, source = call.code, call.input(data)
-        result = call.output((tasks, _ROWS * _COLUMNS, lanes[dot.total]), dot.total)
+        result = call.output((tasks, _TOTALS, lanes[dot.total]), dot.total)
         zero = code.constant(0, dot.total, lanes[dot.total])
-        totals = [Variable(zero) for _ in range(_ROWS * _COLUMNS)]
-        for step in code.range(0, _STEPS):
-            start = source + (step & 7) * 512
-            weights = [
-                (start + 64 * n).to(dot.weights).load(lanes[dot.weights]) for n in range(_COLUMNS)
-            ]
-            for n, total in enumerate(totals):
-                x = (start + 64 * (_COLUMNS + n // _COLUMNS)).to(dot.x).load(lanes[dot.x])
-                product = dot.multiply(total.value, x, weights[n % _COLUMNS])
-                product = product.pinned(machine.register)
-                total.value = product if dot.accumulates else total.value + product
+        totals = [Variable(zero) for _ in range(_TOTALS)]
+        x = Variable(source.to(dot.x).load(lanes[dot.x]))
+        weights = source.to(dot.weights).load(lanes[dot.weights])
+        for _ in code.times(_STEPS):
+            for total in totals:
+                x.value = x.value.pinned(machine.register)  # Or LLVM would multiply only once.
+                product = dot.multiply(total.value, x.value, weights)
+                new = product if dot.accumulates else total.value + product
+                total.value = new.pinned(machine.register)
         for n, total in enumerate(totals):
             (result + (call.task * len(totals) + n) * lanes[dot.total]).store(total.value)
         return call.run(tasks, call.cores)[0]
 
     tasks = 16 * Call(machine).cores
-    macs = tasks * _STEPS * _ROWS * _COLUMNS * lanes[dot.weights]
-    return macs / _best(waiting(jax.jit(spin), np.ones(8192, np.uint8)))
+    macs = tasks * _STEPS * _TOTALS * lanes[dot.weights]
+    return macs / _best(waiting(jax.jit(spin), np.ones(64, np.uint8)))
 
 
 def _best(call):

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import math
+import os
+import random
 import sys
 
 import jax
@@ -86,6 +88,47 @@ def low_bit():
     }
 
 
+def int8_random():
+    """8-bit convolution, random shapes"""
+    return {
+        str(layer): functools.partial(_against_xnnpack, layer, 8) for layer in _random_layers(40)
+    }
+
+
+def low_bit_random():
+    """4-bit convolution, random shapes"""
+    return {
+        str(layer): functools.partial(_against_xnnpack, layer, 4) for layer in _random_layers(40)
+    }
+
+
+def _random_layers(count):
+    """Layers that take about 0.02 to 1 ms. `QJAX_BENCH_SEED` draws others."""
+    rng = random.Random(int(os.environ.get("QJAX_BENCH_SEED", 0)))
+    widths = [8, 16, 19, 24, 32, 37, 40, 48, 64, 72, 96, 100, 128, 160, 256, 384, 512]
+    while count:
+        batch, size = rng.choice([1, 1, 2, 4, 8, 16, 32]), rng.choice([7, 10, 14, 20, 28, 38, 56])
+        (channels, features), window = (
+            rng.choices(widths, k=2),
+            rng.choice([(3, 3), (3, 3), (5, 5)]),
+        )
+        x, stride = (batch, size, size, channels), rng.choice([1, 1, 2])
+        layer = rng.choice(
+            [
+                Layer(x, (3, 3), features),
+                Layer(x, (1, 1), features),
+                Layer(x, window, features, stride),
+                Layer(x, window, channels, stride, groups=channels),
+                Layer(x, (3, 3), features, groups=math.gcd(channels, features, 4)),
+                Layer((batch, 1, size**2, channels), (1, rng.choice([3, 5, 7, 9])), features),
+                Layer((batch, 4 * size, 4 * size, 3), window, min(features, 64), 2),
+            ]
+        )
+        if 2e7 < layer.macs + 32 * math.prod(layer.result) < 8e8:
+            count -= 1
+            yield layer
+
+
 def binary():
     """Binary convolution"""
     layers = [
@@ -151,11 +194,14 @@ def _against_xnnpack(layer, bits):
             dilations=[layer.dilation] * 2,
             group=layer.groups,
         )
-        return onnx_runtime(contents, moved)[0]
+        call, result = onnx_runtime(contents, moved)
+        return call, result - np.int32(offset)
 
     if bits == 8:
-        case.peers["ONNX Runtime s8"] = qlinear(INT8)
-        case.inexact["ONNX Runtime u8×s8"] = qlinear(UINT8)
+        (signed, exact), (unsigned, result) = qlinear(INT8), qlinear(UINT8)
+        case.peers["ONNX Runtime s8"] = signed
+        peers = case.peers if np.array_equal(result, exact) else case.inexact
+        peers["ONNX Runtime u8×s8"] = unsigned
     return case
 
 
