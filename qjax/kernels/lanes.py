@@ -68,7 +68,10 @@ def decompose(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 @_lane_function
 def multiply_q31(a: jax.Array, b: jax.Array, addend: jax.Array) -> jax.Array:
-    """`(a * b + addend) >> 31` on int32, from the 64-bit product, for `addend >= 0`."""
+    """`(a * b + addend) >> 31` on int32, from the 64-bit product, for `addend >= 0`.
+
+    `a` and `b` must not both be `-2**31`.
+    """
     a, b, addend = jnp.broadcast_arrays(a, b, addend)
     low = a * b
     carry = lax.shift_right_logical((low & 0x7FFFFFFF) + addend, jnp.int32(31))

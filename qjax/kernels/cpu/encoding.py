@@ -47,7 +47,8 @@ class Encoding:
         for dot in () if conv.is_packed else isa.dots:
             inputs, weights = np.iinfo(dot.x), np.iinfo(dot.weights)
             offset = x.min if inputs.min == 0 else (x.min + x.max + 1) // 2
-            if x.max - offset > inputs.max or low < weights.min or high > weights.max:
+            lowest = weights.min + dot.is_symmetric
+            if x.max - offset > inputs.max or low < lowest or high > weights.max:
                 continue
             reach = reach_of(x, offset)
             if dot.total == np.int32:

@@ -147,6 +147,8 @@ class Epilogue:
                 return join([part.pinned(self.call.isa.register) for part in parts])
             case name if name in requantizing.EMITTERS:
                 return requantizing.EMITTERS[name](*inputs)
+            case "qjax_multiply_q31" if self.call.isa.multiply_q31:
+                return self.call.isa.multiply_q31(*inputs)
             case "bitcast_convert_type":
                 return inputs[0].view(step.dtype)
             case "qjax_take" | "qjax_count_reached":

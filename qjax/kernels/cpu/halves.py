@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class _HalvesTile(Tile):
 class Halves(Encoding):
     """A step of twice the depth and half the features, which wastes fewer lanes and loads."""
 
-    tile = _HalvesTile
+    tile: ClassVar[type[Tile]] = _HalvesTile
 
     @classmethod
     def choices(cls, isa: InstructionSet, conv: Conv, channels: int) -> Iterator["Halves"]:

@@ -94,7 +94,7 @@ class _Rewriter:
 
     def _high_word(self, n: int) -> int | None:
         found: dict[str, int] = {}
-        if not self.match(_HIGH_WORD, n, found):
+        if self.isa.multiply_q31 or not self.match(_HIGH_WORD, n, found):
             return None
         sums, multiplier, addend, offset = (self.copy(found[name]) for name in found)
         odd = self.emit("odd_lanes", np.int32, multiplier)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from qjax.kernels.cpu import abi, host
+from qjax.kernels.cpu import abi, host, neon
 from qjax.kernels.cpu.ir import Value, join
 
 
@@ -24,6 +24,7 @@ class Dot:
         total: The running sums' type. If it is narrow, they are widened before they can overflow.
         accumulates: Whether `multiply` returns the new total, not just what to add to it.
         cycles: The time that one step takes when many are in flight.
+        is_symmetric: Whether the most negative weight of its type is ruled out.
     """
 
     x: Any
@@ -33,11 +34,16 @@ class Dot:
     multiply: Callable[[Value, Value, Value], Value]
     accumulates: bool = False
     cycles: float = 0.6
+    is_symmetric: bool = False
 
 
 def _clip(x: Value, dtype: np.dtype) -> Value:
     limits = np.iinfo(dtype.name)
     return x.maximum(limits.min).minimum(limits.max).astype(dtype)
+
+
+def _narrow(x: Value, dtype: np.dtype) -> Value:
+    return _clip(x, dtype) if x.lanes % 8 else neon.narrow(x, dtype)
 
 
 def _pack(size: int, name: str, x: Value, dtype: np.dtype) -> Value:
@@ -65,6 +71,8 @@ class InstructionSet:
         permute_bytes: Looks up indices below 128 in a table of two vectors, if it can.
         rounds_down: Whether it has AVX-512's float operations with a rounding mode of their own.
         counts_bits: Whether one instruction counts the set bits of each 32-bit lane.
+        repeat: Fills some lanes with a scalar, for a multiply step.
+        multiply_q31: Computes `kernels.multiply_q31`, if it has a better way than x86's.
     """
 
     name: str
@@ -78,6 +86,8 @@ class InstructionSet:
     permute_bytes: str | None = None
     rounds_down: bool = False
     counts_bits: bool = False
+    repeat: Callable[[Value, int], Value] = Value.resize
+    multiply_q31: Callable[[Value, Value, Value], Value] | None = None
 
     @property
     def lanes(self) -> int:
@@ -96,19 +106,13 @@ def product(name: str) -> Callable[..., Value]:
     return lambda total, x, weights: total.code.call(name, total.dtype, total.lanes, x, weights)
 
 
-def _fused(x: Any, weights: Any, name: str, operands: Any) -> Dot:
+def _fused(x: Any, weights: Any, name: str) -> Dot:
     def multiply(total: Value, *pair: Value) -> Value:
         return total.code.call(
-            name, np.int32, total.lanes, total, *(each.view(operands) for each in pair)
+            name, np.int32, total.lanes, total, *(each.view(np.int32) for each in pair)
         )
 
     return Dot(x, weights, np.int32, 4 // np.dtype(x).itemsize, multiply, True, 0.5)
-
-
-def _widening_pairs(total: Value, x: Value, weights: Value) -> Value:
-    products = x.astype(np.int32) * weights.astype(np.int32)
-    even, odd = (products.shuffle(range(n, products.lanes, 2)) for n in (0, 1))
-    return even + odd
 
 
 def _x86(word_pairs: str, byte_pairs: str) -> tuple[Dot, ...]:
@@ -122,8 +126,8 @@ def _x86(word_pairs: str, byte_pairs: str) -> tuple[Dot, ...]:
 def _vnni(bits: int) -> tuple[Dot, ...]:
     # Newer LLVMs declare narrower operands than int32, and upgrade these calls.
     return (
-        _fused(np.int16, np.int16, f"llvm.x86.avx512.vpdpwssd.{bits}", np.int32),
-        _fused(np.uint8, np.int8, f"llvm.x86.avx512.vpdpbusd.{bits}", np.int32),
+        _fused(np.int16, np.int16, f"llvm.x86.avx512.vpdpwssd.{bits}"),
+        _fused(np.uint8, np.int8, f"llvm.x86.avx512.vpdpbusd.{bits}"),
     )
 
 
@@ -136,8 +140,10 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _AVX2_DOTS = _x86("avx2.pmadd.wd", "avx2.pmadd.ub.sw")
 _AVX512_DOTS = _x86("avx512.pmaddw.d.512", "avx512.pmaddubs.w.512")
 _VNNI_256, _VNNI_512 = _vnni(256), _vnni(512)
-_NEON_DOTS = (Dot(np.int16, np.int16, np.int32, 2, _widening_pairs, cycles=1.5),)
-_SDOT = _fused(np.int8, np.int8, "llvm.aarch64.neon.sdot.v4i32.v16i8", np.int8)
+_NEON_WORDS = Dot(np.int16, np.int16, np.int32, 2, neon.multiply_words, cycles=2.5)
+_NEON_BYTES = Dot(np.int8, np.int8, np.int32, 4, neon.multiply_bytes, True, 2.5, is_symmetric=True)
+_SDOT = Dot(np.int8, np.int8, np.int32, 4, neon.sdot, True, 0.5)
+SMMLA = Dot(np.int8, np.int8, np.int32, 8, neon.smmla, True, 0.5)
 _SHUFFLE_256, _SHUFFLE_512 = "llvm.x86.avx2.pshuf.b", "llvm.x86.avx512.pshuf.b.512"
 _TABLE_128 = "llvm.aarch64.neon.tbl1.v16i8"
 
@@ -162,7 +168,18 @@ _ICE_LAKE = _extend(
     permute_bytes="llvm.x86.avx512.vpermi2var.qi.512",
     counts_bits=True,
 )
-_NEON = InstructionSet("neon", ("neon",), 16, 32, _NEON_DOTS, _TABLE_128, "w")
+_NEON = InstructionSet(
+    "neon",
+    ("neon",),
+    16,
+    32,
+    (_NEON_WORDS, _NEON_BYTES),
+    _TABLE_128,
+    "w",
+    _narrow,
+    multiply_q31=neon.multiply_q31,
+)
+_NEON_DOT = _extend(_NEON, "neon-dot", "dotprod", dots=(_NEON_WORDS, _SDOT), repeat=neon.repeat)
 
 # The best comes first.
 INSTRUCTION_SETS = (
@@ -171,7 +188,8 @@ INSTRUCTION_SETS = (
     _extend(_X86_256, "avx-vnni", "avxvnni", dots=_VNNI_256),
     _X86_512,
     _X86_256,
-    _extend(_NEON, "neon-dot", "dotprod", dots=(*_NEON_DOTS, _SDOT)),
+    _extend(_NEON_DOT, "neon-i8mm", "i8mm"),
+    _NEON_DOT,
     _NEON,
 )
 

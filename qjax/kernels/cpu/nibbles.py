@@ -49,8 +49,9 @@ class Nibbles(Encoding):
 
     @classmethod
     def choices(cls, isa: InstructionSet, conv: Conv, channels: int) -> Iterator["Nibbles"]:
-        for each in Encoding.choices(isa, conv, channels):
-            if each.is_byte_dot and weight_range(conv)[0] >= -8 and weight_range(conv)[1] <= 7:
+        for each in (e for e in Encoding.choices(isa, conv, channels) if e.is_byte_dot):
+            low, high = weight_range(conv)
+            if low >= -8 + each.dot.is_symmetric and high <= 7:
                 dot = dataclasses.replace(each.dot, depth=8, cycles=3 * each.dot.cycles)
                 yield cls(dot, each.offset, each.reach, 2**31 // (8 * 256 * 128))
 

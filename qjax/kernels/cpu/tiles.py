@@ -260,7 +260,7 @@ class Tile:
 
     def _broadcast(self, x: Pointer) -> Value:
         word = x if self.dot.depth == 1 else x.to(np.int32)
-        return word.load().resize(self.lanes).view(self.dot.x)
+        return self.isa.repeat(word.load(), self.lanes).view(self.dot.x)
 
     def _widen(self, totals: Sequence[Value]) -> list[list[Value]]:
         """One vector's narrow running sums, as each layer's int32 vectors."""

@@ -102,7 +102,7 @@ class ArmCall(_Emulated):
     tools = ("qemu-aarch64", "aarch64-linux-gnu-as", "aarch64-linux-gnu-ld")
     triple = "aarch64-unknown-linux-gnu"
     commands = """
-        {1} main.s -o main.o; {1} -march=armv8.2-a+dotprod task.s -o task.o
+        {1} main.s -o main.o; {1} -march=armv8.2-a+dotprod+i8mm task.s -o task.o
         {2} main.o task.o; {0} a.out >out
     """.format(*tools)
     files = {"main.s": _ARM_PROGRAM}  # noqa: RUF012

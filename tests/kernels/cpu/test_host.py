@@ -37,7 +37,7 @@ def best_on(monkeypatch):
     [
         (0x8FB, 0, "neon"),
         (0x119FFB, 0, "neon-dot"),
-        (0x2CBFFFFB, 0x76181, "neon-dot"),
+        (0x2CBFFFFB, 0x76181, "neon-i8mm"),
         (1, 0, None),
     ],
 )
@@ -53,7 +53,7 @@ def test_linux_on_arm(best_on, first, second, name):
     ("known", "name"),
     [
         ({"DotProd": 1, "I8MM": 0}, "neon-dot"),
-        ({"DotProd": 1, "I8MM": 1}, "neon-dot"),
+        ({"DotProd": 1, "I8MM": 1}, "neon-i8mm"),
         ({}, "neon"),
     ],
     ids=["M1", "M2", "no such keys"],
