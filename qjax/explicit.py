@@ -4,15 +4,11 @@ JAX refuses to slice, contract or reshape most sharded axes there. Ops and layer
 every axis but the batch before they start.
 """
 
-import functools
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import jax
 
 Tree = TypeVar("Tree")
-Result = TypeVar("Result")
-Arguments = ParamSpec("Arguments")
 
 
 def is_sharded(tree: object) -> bool:
@@ -52,16 +48,6 @@ def gather(table: jax.Array, index: jax.Array) -> jax.Array:
     return table.at[index].get(mode="promise_in_bounds", out_sharding=sharding)
 
 
-def takes_any_sharding(op: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Decorates an op whose first argument has the batch, and whose others have none."""
-
-    @functools.wraps(op)
-    def call(*args: Arguments.args, **options: Arguments.kwargs) -> Result:
-        return op(*by_batch(args[:1]), *replicated(args[1:]), **replicated(options))
-
-    return call
-
-
 def _spec(x: jax.Array) -> jax.P:
     return jax.typeof(x).sharding.spec
 
@@ -71,5 +57,7 @@ def _resharded(x: jax.Array, like: jax.Array, names: object) -> jax.Array:
     spec = jax.P(names, *[None] * (x.ndim - 1))
     if _spec(x) == spec:
         return x
-    sharding = jax.typeof(like).sharding if isinstance(like, jax.core.Tracer) else like.sharding
+    sharding: Any = (
+        jax.typeof(like).sharding if isinstance(like, jax.core.Tracer) else like.sharding
+    )
     return jax.reshard(x, jax.NamedSharding(sharding.mesh, spec))

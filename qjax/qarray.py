@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,9 @@ import numpy as np
 
 from qjax.arrays import Array, as_array, as_integers, is_traced, namespace, require_within
 from qjax.formats import BIPOLAR, Format
+from qjax.promotion import standard_promotion
+
+Tree = TypeVar("Tree")
 
 
 @jax.custom_jvp
@@ -30,17 +33,32 @@ straight_through.defjvp(
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def with_gradient_of(
-    surrogate: Callable[..., jax.Array], value: jax.Array, *args: Any
-) -> jax.Array:
+def with_gradient_of(surrogate: Callable[..., Tree], value: Tree, *args: Any) -> Tree:
     """`straight_through(value, surrogate(*args))`, calling `surrogate` only to differentiate."""
     return value
 
 
 @with_gradient_of.defjvp
-def _surrogate_jvp(surrogate: Callable[..., jax.Array], primals: Any, tangents: Any) -> Any:
+@standard_promotion
+def _surrogate_jvp(surrogate: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     tangent = jax.jvp(surrogate, primals[1:], tangents[1:])[1]
-    return with_gradient_of(surrogate, *primals), tangent.astype(primals[0].dtype)
+    tangent = jax.tree.map(lambda each, value: each.astype(value.dtype), tangent, primals[0])
+    return with_gradient_of(surrogate, *primals), tangent
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def with_slope(
+    slope: Callable[[jax.Array], jax.Array], value: jax.Array, x: jax.Array
+) -> jax.Array:
+    """`value`, as an elementwise function of `x` whose derivative is `slope(x)`."""
+    return value
+
+
+@with_slope.defjvp
+@standard_promotion
+def _slope_jvp(slope: Callable[[jax.Array], jax.Array], primals: Any, tangents: Any) -> Any:
+    value, x = primals
+    return with_slope(slope, value, x), (slope(x) * tangents[1]).astype(value.dtype)
 
 
 @jax.tree_util.register_dataclass
@@ -153,6 +171,7 @@ class QArray:
 
 
 @jax.jit
+@standard_promotion
 def _dequantize(codes: Array, scale: Any, zero_point: Any) -> jax.Array:
     """`freeze` recognises this function by its name."""
     offsets = jnp.asarray(codes, jnp.int32) - jnp.asarray(zero_point, jnp.int32)

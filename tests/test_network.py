@@ -81,3 +81,12 @@ def test_elementwise_steps_run_inside_the_kernel_before_them(network, case):
 def test_bad_inputs_are_named(network, method, arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         getattr(network, method)(*arguments)
+
+
+def test_traced_codes_never_wrap(network, case):
+    (codes, _, output), run = case, jax.jit(network.run_integer)
+    np.testing.assert_array_equal(run(np.int32(codes)), output)
+    with pytest.raises(ValueError, match=r"must lie in \[-128, 127\], got traced uint8"):
+        run(np.full(codes.shape, 200, np.uint8))
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="127], got 200"):
+        run(np.full(codes.shape, 200, np.int32)).block_until_ready()

@@ -1,7 +1,6 @@
 """Ops, layers and networks give one device's result under any sharding of any operand."""
 
 import functools
-import os
 import zlib
 
 import jax
@@ -14,17 +13,15 @@ from jax.sharding import AxisType
 import qjax
 from tests.layers import zoo
 from tests.ops import cases
-
-# Setting this tries that many shardings of each case on each kind of mesh.
-TRIALS = int(os.environ.get("QJAX_TEST_SHARDINGS", 0))
+from tests.sizes import TRIALS, usual
 
 
-def trials(names, usual):
-    """The usual names, on one kind of mesh after the other; all of them if `TRIALS` is set."""
+def trials(names, chosen):
+    """The chosen names, on one kind of mesh after the other; all of them if `TRIALS` is set."""
     kinds = ("Explicit", "Auto")
     if TRIALS:
         return [(name, kind, n) for name in names for kind in kinds for n in range(TRIALS)]
-    return [(name, kinds[n % 2], 0) for n, name in enumerate(usual)]
+    return [(name, kinds[n % 2], 0) for n, name in enumerate(chosen)]
 
 
 def make_mesh(kind):
@@ -90,7 +87,7 @@ def test_layers_and_networks(name, kind, trial):
     check(train, (state, zoo.X), kind, (name, trial), close)
 
 
-@pytest.mark.parametrize("kind", ["Explicit", "Auto"][: 2 if TRIALS else 1])
+@pytest.mark.parametrize("kind", usual(["Explicit", "Auto"], "Explicit"))
 def test_kernel_metadata_from_training_to_freezing(kind):
     def run(**metadata):
         int8 = {"weights": zoo.INT8, "activations": zoo.INT8, "target": "litert"}
@@ -117,7 +114,7 @@ def test_kernel_metadata_from_training_to_freezing(kind):
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-@pytest.mark.parametrize("name", ["conv", "softmax", "many thresholds"][: 3 if TRIALS else 1])
+@pytest.mark.parametrize("name", usual(["conv", "softmax", "many thresholds"], "conv"))
 def test_eager_and_mapped_calls(name, kind):
     (function, *operands), mesh = cases.EXACT[name], make_mesh(kind)
     expected = function(*operands)

@@ -9,11 +9,13 @@ from types import ModuleType
 
 from qjax.interop.errors import InvalidModelError
 from qjax.network import Network
+from qjax.promotion import standard_promotion
 
 # Each is a suffix, an extra, and a subpackage with `read(path, target)` and `write(network)`.
 FORMATS = ("tflite", "onnx")
 
 
+@standard_promotion
 def load(path: str | os.PathLike[str], *, target: str | None = None) -> Network:
     """Reads a quantized `.tflite`, ONNX or QONNX model.
 
@@ -45,6 +47,7 @@ def load(path: str | os.PathLike[str], *, target: str | None = None) -> Network:
         raise InvalidModelError(f"{file} is not a valid model: {error}") from error
 
 
+@standard_promotion
 def save(net: Network, path: str | os.PathLike[str]) -> None:
     """Writes a network for its target's runtime. A failed save leaves an existing file whole.
 

@@ -1,6 +1,7 @@
 """One JAX primitive, a source of sums followed by an elementwise program, and its lowerings."""
 
 from qjax.kernels import batching, eager, lowering  # noqa: F401  They register its rules.
+from qjax.kernels.adjoint import quick_surrogate
 from qjax.kernels.fusion import Epilogue, channel_sums, elementwise, fuse, pointwise, then
 from qjax.kernels.gradients import float_conv
 from qjax.kernels.lanes import (
@@ -39,6 +40,7 @@ __all__ = [
     "pack",
     "pointwise",
     "portable",
+    "quick_surrogate",
     "row_max",
     "row_sum",
     "signs",

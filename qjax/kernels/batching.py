@@ -9,8 +9,10 @@ from jax import lax
 from jax.interpreters import batching
 
 from qjax.kernels.primitive import Batch, Kernel, kernel_p
+from qjax.promotion import standard_promotion
 
 
+@standard_promotion
 def _batch(
     operands: Sequence[Any], axes: Sequence[Any], *, kernel: Kernel, **_: Any
 ) -> tuple[Any, Any]:

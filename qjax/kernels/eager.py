@@ -11,6 +11,7 @@ from jax.interpreters import xla
 from qjax.kernels.memo import derived
 from qjax.kernels.primitive import Kernel, kernel_p
 from qjax.kernels.sources import Conv
+from qjax.promotion import standard_promotion
 
 
 def _evaluate(*operands: Any, kernel: Kernel, **_: Any) -> list[jax.Array]:
@@ -28,6 +29,7 @@ def _is_on_one_cpu(operands: tuple[Any, ...]) -> bool:
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@standard_promotion
 def _lower(kernel: Kernel, *operands: jax.Array) -> list[jax.Array]:
     cpu = importlib.import_module("qjax.kernels.cpu")
     return cpu.lower(kernel, not kernel.is_portable, *operands)

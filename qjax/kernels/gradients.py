@@ -15,6 +15,7 @@ from qjax.kernels.fusion import fuse
 from qjax.kernels.primitive import Kernel, kernel_p
 from qjax.kernels.sources import Constant, Conv, KernelGradient
 from qjax.kernels.transposed import conv_by_phases
+from qjax.promotion import standard_promotion
 from qjax.window import Window
 
 
@@ -74,6 +75,7 @@ def _bilinear(source: Conv | KernelGradient, x: Array, other: Array, zero_point:
     return fuse(source, (x, other, zero_point))
 
 
+@standard_promotion
 def _jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, kernel: Kernel, **_: Any
 ) -> tuple[Any, Any]:
@@ -98,6 +100,7 @@ def _jvp(
     return kernel.bind(*primals), results
 
 
+@standard_promotion
 def _transpose(
     cotangents: Sequence[Any], x: Any, other: Any, *constants: Any, kernel: Kernel, **_: Any
 ) -> Any:

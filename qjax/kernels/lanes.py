@@ -108,6 +108,8 @@ def pack(bits: jax.Array) -> jax.Array:
 
 def signs(words: Any, count: int, axis: int = -1) -> Any:
     """The first `count` packed bits as int8 -1 and +1."""
+    if 0 in words.shape:  # `jnp.unpackbits` fails on these.
+        return lax.slice_in_dim(jnp.repeat(words, 8, axis), 0, count, axis=axis).astype(jnp.int8)
     ones = namespace(words).unpackbits(words, axis, count=count, bitorder="little")
     return ones.astype(jnp.int8) * 2 - 1
 

@@ -10,8 +10,10 @@ from jax.interpreters import mlir
 
 from qjax.kernels.primitive import Batch, Kernel, kernel_p
 from qjax.kernels.sharding import lower_by_shards
+from qjax.promotion import standard_promotion
 
 
+@standard_promotion
 def _lower(platform: str, ctx: Any, *operands: Any, kernel: Kernel, **_: Any) -> Any:
     # An exported program cannot carry a custom call, and XLA cannot split one across devices.
     native = not (kernel.is_portable or ctx.module_context.lowering_parameters.for_export)

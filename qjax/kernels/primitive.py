@@ -16,6 +16,7 @@ from qjax.explicit import by_batch, is_sharded, replicated
 from qjax.kernels.lanes import signs
 from qjax.kernels.program import Program
 from qjax.kernels.sources import Conv, KernelGradient, Source
+from qjax.promotion import standard_promotion
 
 _portable = jax.make_user_context(False)
 
@@ -88,6 +89,7 @@ class Kernel:
         x = signs(words, 8 * words.shape[-1])
         return dataclasses.replace(self, source=source), (x, *operands[1:])
 
+    @standard_promotion
     def define(self, *operands: Any, evaluate: Callable[..., Any] | None = None) -> list[jax.Array]:
         """The portable definition, or the same with `evaluate` in the source's place."""
         own, others = self.split(self.unpacked(operands)[1])

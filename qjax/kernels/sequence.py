@@ -9,6 +9,7 @@ from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from qjax.arrays import is_traced
+from qjax.promotion import standard_promotion
 
 Function = Callable[..., Sequence[jax.Array]]
 
@@ -66,6 +67,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tupl
     return jax.jvp(lambda *arrays: _evaluate(*arrays, **params), list(primals), tangents)
 
 
+@standard_promotion
 def _lower_for_cpu(ctx: Any, *operands: Any, function: Function, example: ClosedJaxpr) -> Any:
     axes = ctx.module_context.axis_context
     is_alone = not isinstance(axes, mlir.SPMDAxisContext) and axes.num_devices == 1

@@ -17,6 +17,7 @@ from qjax.layers import training, watch
 from qjax.layers.quantizer import Quantizer
 from qjax.layers.recorder import run_steps
 from qjax.layers.recording import is_recording, record
+from qjax.promotion import standard_promotion
 from qjax.qarray import Grid, QArray, real_values, with_gradient_of
 from qjax.steps import Step
 
@@ -106,6 +107,7 @@ class Layer(nnx.Module):
             isinstance(each, training.TrainingGrid) and each.follows_batch for each in grids
         )
 
+    @standard_promotion
     def __call__(self, *inputs: Any, use_running_average: bool | None = None) -> QArray:
         """Applies the layer. `use_running_average` overrides the attribute for this call."""
         for x in inputs:

@@ -12,7 +12,7 @@ from flax import nnx
 from jax import lax
 from jax.tree_util import Partial
 
-from qjax import ops, steps, targets
+from qjax import kernels, ops, steps, targets
 from qjax.formats import BIPOLAR, INT32, Format
 from qjax.layers import normalized, training
 from qjax.layers.base import Layer, Run, detached, execute
@@ -205,15 +205,17 @@ class Linear(Layer):
         kernel = self._rounded(x, weights)
         sums, kept = self._sums(x, kernel)
         unit = x.scale * kernel.scale
-        # The product rule, written out so that the codes serve in place of a float copy of x.
-        tangent = self.convolve(carrier, kernel.codes / x.scale)
-        tangent += self.convolve(x, weights / kernel.scale)
+        fixed = (x, kernel.codes / x.scale, x.scale)
+        tangent = kernels.quick_surrogate(
+            self._product, self._product_rule, fixed, carrier, weights / kernel.scale
+        )
 
         if not self.use_running_average:
             self.is_trained[...] = jnp.ones((), jnp.float32)
         if is_batch := self._uses_batch_statistics():
             center, variance = normalized.moments(sums)
-            affine = self._track(center * unit * affine.signs, variance * unit**2)
+            if sums.size:  # An empty batch has no statistics.
+                affine = self._track(center * unit * affine.signs, variance * unit**2)
         else:
             center = (affine.mean - affine.bias) * affine.signs / unit
             tangent -= center
@@ -242,6 +244,16 @@ class Linear(Layer):
         has_statistics = self.norm is not None and isinstance(self.norm.mean, nnx.BatchStat)
         return has_statistics and not self.use_running_average
 
+    def _product_rule(self, fixed: Any, carrier: jax.Array, weights: jax.Array) -> jax.Array:
+        """The sums to first order, with the codes in place of a float copy of x."""
+        x, kernel, _ = fixed
+        return self.convolve(carrier, kernel) + self.convolve(x, weights)
+
+    def _product(self, fixed: Any, carrier: jax.Array, weights: jax.Array) -> jax.Array:
+        """The sums to every order."""
+        dx, dw = (each - lax.stop_gradient(each) for each in (carrier, weights))
+        return self._product_rule(fixed, carrier, weights) + self.convolve(dx / fixed[-1], dw)
+
     def _track(self, mean: jax.Array, variance: jax.Array) -> Affine:
         """Moves the running statistics towards a batch's, and returns the norm with the batch's."""
         affine = Affine.of(self.bias, self.norm)
@@ -263,7 +275,8 @@ class Linear(Layer):
 
 
 def _narrowed(dtype: Any, step: steps.Linear, codes: jax.Array, zero: Any) -> jax.Array:
-    step = dataclasses.replace(step, x_zero_point=step.x_zero_point + zero)
+    # The backward pass sees every leaf as traced, and a traced zero point would widen the kernel.
+    step = dataclasses.replace(step, x_zero_point=step.x_zero_point + zero, kernel_zero_point=0)
     return step(codes, lambda sums: sums.astype(dtype))
 
 

@@ -18,7 +18,7 @@ from qjax import kernels, steps
 from qjax.formats import Format, Int, format_of
 from qjax.layers.ranges import mapped_axes
 from qjax.ops.requantize import ROUNDER, ROUNDER_BITS, saturate
-from qjax.qarray import Grid
+from qjax.qarray import Grid, straight_through, with_slope
 
 Slope = Callable[[jax.Array], jax.Array]
 
@@ -97,7 +97,6 @@ def round_codes(rounding: Rounding, values: Normalized, grid: Grid) -> jax.Array
     return kernels.pointwise(codes, values.sums)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def surrogate(
     rounding: Rounding, is_batch: bool, carrier: jax.Array, values: Normalized, grid: Grid
 ) -> jax.Array:
@@ -106,6 +105,47 @@ def surrogate(
     `carrier` stands for the sums. If `is_batch`, center and spread are their own statistics.
     `values.sums` may be a `jax.tree_util.Partial` that computes them again, given a zero.
     """
+
+    def call(function: Callable[..., jax.Array], fixed: Any, *inputs: jax.Array) -> jax.Array:
+        (sums, center, spread, zero_point), (carrier, gain, offset, scale) = fixed, inputs
+        values = Normalized(sums, center, spread, gain, offset)
+        return function(
+            rounding, is_batch, carrier, values, Grid(scale, zero_point, rounding.format)
+        )
+
+    functions = (functools.partial(call, each) for each in (_definition, _in_two_passes))
+    inputs = (carrier, values.gain, values.offset, grid.scale)
+    return kernels.quick_surrogate(*functions, (*values[:3], grid.zero_point), *inputs)
+
+
+def _definition(
+    rounding: Rounding, is_batch: bool, carrier: jax.Array, values: Normalized, grid: Grid
+) -> jax.Array:
+    """The same surrogate for autodiff, which gives forward mode and higher orders."""
+    exact = values.sums(0) if callable(values.sums) else values.sums
+    levels, _, is_inside, is_active = rounding(*lax.stop_gradient((values, grid)))(exact)
+    sums = straight_through(exact.astype(jnp.float32), carrier)
+    center, spread = values.center, values.spread
+    if is_batch:
+
+        def mean(x: jax.Array) -> jax.Array:
+            return lax.psum(x.sum(range(x.ndim - 1)), mapped_axes(x)) / _count(x)
+
+        center = straight_through(center, mean(sums))
+        growth = straight_through(jnp.zeros_like(spread), mean(jnp.square(sums - center)))
+        spread *= lax.rsqrt(1 + spread**2 * growth)
+    real = values._replace(sums=sums, center=center, spread=spread).real()
+    real = jnp.where(is_active, real, jnp.clip(lax.stop_gradient(real), *rounding.limits))
+    ratio = real / grid.scale
+    if rounding.slope:
+        return grid.scale * with_slope(rounding.slope, levels, ratio)
+    return grid.scale * straight_through(levels, jnp.where(is_inside, ratio, 0))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _in_two_passes(
+    rounding: Rounding, is_batch: bool, carrier: jax.Array, values: Normalized, grid: Grid
+) -> jax.Array:
     return jnp.zeros_like(carrier)
 
 
@@ -150,7 +190,7 @@ def _backward(rounding: Rounding, is_batch: bool, saved: Any, gradient: jax.Arra
     return to_sums, to_values, Grid(to_scale.sum(), None, grid.format)
 
 
-surrogate.defvjp(_forward, _backward)
+_in_two_passes.defvjp(_forward, _backward)
 
 
 def _totals(function: Callable[..., Any], sums: jax.Array, *others: jax.Array) -> tuple[Any, Any]:
@@ -159,4 +199,4 @@ def _totals(function: Callable[..., Any], sums: jax.Array, *others: jax.Array) -
 
 
 def _count(sums: jax.Array) -> int:
-    return math.prod([*sums.shape[:-1], *map(lax.axis_size, mapped_axes(sums))])
+    return math.prod([*sums.shape[:-1], *map(lax.axis_size, mapped_axes(sums))]) or 1

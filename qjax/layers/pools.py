@@ -170,7 +170,8 @@ class Mean(Layer):
             return real
         # Summing the codes saves a float copy of the input.
         sums = steps.Mean(self._axes(x), self.keepdims)(x.codes)
-        return straight_through((sums / (x.codes.size // sums.size) - x.zero_point) * x.scale, real)
+        count = math.prod(x.shape[axis] for axis in self._axes(x))
+        return straight_through((sums / count - x.zero_point) * x.scale, real)
 
     def exact(self, run: Run, x: QArray) -> QArray:
         axes, out = self._axes(x), self.out_grid()

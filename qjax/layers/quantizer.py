@@ -151,7 +151,8 @@ def _amplify(scale: jax.Array, log_gain: jax.Array) -> jax.Array:
     """
     bits = (jnp.clip(log_gain, -40, 40) * 2**23).astype(jnp.int32) + (127 << 23)
     exact = kernels.multiply(scale, lax.bitcast_convert_type(bits, jnp.float32))
-    return straight_through(exact, lax.stop_gradient(exact) * math.log(2) * log_gain)
+    change = log_gain - lax.stop_gradient(log_gain)
+    return straight_through(exact, lax.stop_gradient(exact) * jnp.exp2(change))
 
 
 def _limits(activation: Activation) -> steps.Activation:

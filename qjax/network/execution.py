@@ -8,8 +8,10 @@ import jax
 from qjax import kernels
 from qjax.explicit import by_batch, replicated
 from qjax.network.graph import Node, needed
+from qjax.promotion import standard_promotion
 
 
+@standard_promotion
 def execute(
     nodes: Sequence[Node], feeds: Mapping[str, jax.Array], names: Sequence[str]
 ) -> tuple[jax.Array, ...]:

@@ -7,11 +7,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
+from jax import lax
 
 from qjax import kernels
-from qjax.arrays import as_array, is_integer, require_codes
+from qjax.arrays import Array, as_array, is_integer, is_traced, on_host, require_codes
+from qjax.formats import Format
 from qjax.network.execution import execute
 from qjax.network.graph import Node, Tensor
+from qjax.network.surrogate import with_derivatives
 from qjax.steps.base import static
 
 
@@ -22,7 +26,8 @@ class Network:
 
     `qjax.freeze` and `qjax.load` make one. It compiles itself on the first call of each shape, and
     works under `jax.jit`, `jax.vmap` and `jax.export`. Closing over it is faster than passing it to
-    a jitted function, because its weights are then packed once.
+    a jitted function, because its weights are then packed once. Its derivatives are those of its
+    steps without their rounding.
 
     Attributes:
         nodes: In an order in which they can run.
@@ -51,6 +56,9 @@ class Network:
 
         An output may have a scale for each feature, as a last `"finn"` layer's sums do. Codes of
         different features then compare only after scaling, so take labels from `__call__`.
+
+        Under `jit`, codes of a wider dtype are checked on the host as they arrive, and those of the
+        same width but the other signedness are refused.
         """
         return self._on_codes(*codes)
 
@@ -135,14 +143,18 @@ def _compile(
     names: Sequence[str],
     collect: Callable[..., Any],
 ) -> Callable[..., Any]:
+    fixed = jax.tree.map(lambda x: lax.stop_gradient(x) if is_traced(x) else x, nodes)
+
     @kernels.by_example
     def run(*arrays: jax.Array) -> Sequence[jax.Array]:
         feeds = {tensor.name: array for tensor, array in zip(inputs, arrays, strict=True)}
-        return execute(nodes, feeds, names)
+        return execute(fixed, feeds, names)
 
     @jax.jit
     def network(*values: jax.Array) -> Any:
-        return collect(run(*_checked(inputs, values)))
+        arrays = _checked(inputs, values)
+        results = run(*lax.stop_gradient(arrays))
+        return collect(with_derivatives(results, nodes, inputs, arrays, names))
 
     # Where the dtype proves the values valid, checks run only when a new shape is traced.
     proofs = [each.dtype if each.fills_dtype else object for each in inputs]
@@ -173,5 +185,22 @@ def _checked(inputs: Sequence[Tensor], values: Sequence[Any]) -> list[Any]:
             )
         if tensor.format and not (tensor.fills_dtype and array.dtype == tensor.dtype):
             require_codes(name, array, tensor.format)
+            if is_traced(array) and not np.can_cast(array.dtype, tensor.dtype):
+                array = _narrowed(name, array, tensor.format)
         arrays.append(array if array.dtype == tensor.dtype else array.astype(tensor.dtype))
     return arrays
+
+
+def _narrowed(name: str, codes: Array, format: Format) -> Array:
+    """Traced codes in the format's dtype, into which a plain cast could wrap them."""
+    if codes.dtype.itemsize <= format.dtype.itemsize:
+        raise ValueError(
+            f"{name} must lie in [{format.min}, {format.max}], got traced {codes.dtype}, whose "
+            f"values may not; convert them to {format.dtype} codes"
+        )
+
+    def narrow(known: np.ndarray) -> np.ndarray:
+        require_codes(name, known, format)
+        return known.astype(format.dtype)
+
+    return on_host(narrow, codes)

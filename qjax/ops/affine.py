@@ -8,13 +8,13 @@ import numpy as np
 
 from qjax import kernels
 from qjax.arrays import Array, as_integers, require_within
-from qjax.explicit import takes_any_sharding
 from qjax.formats import INT8, Int
+from qjax.ops.entry import op
 from qjax.ops.requantize import check_rounding, requantize
 from qjax.ops.wide import Wide
 
 
-@takes_any_sharding
+@op
 def requantize_affine(
     acc: Array,
     multiplier: Any,

@@ -9,9 +9,10 @@ import numpy as np
 
 from qjax import kernels
 from qjax.arrays import Array, as_array, namespace
-from qjax.explicit import by_batch, replicated, takes_any_sharding
+from qjax.explicit import by_batch, replicated
 from qjax.formats import BIPOLAR
 from qjax.ops.conv import conv, spatial_shapes
+from qjax.ops.entry import op
 from qjax.ops.quantize import quantize
 from qjax.qarray import Grid, QArray, real_values
 from qjax.window import Padding, Sizes, Window
@@ -48,7 +49,7 @@ class PackedBits:
         return self.words.ndim
 
 
-@takes_any_sharding
+@op
 def pack_bits(x: Array | QArray) -> PackedBits:
     """Packs the last axis. `x >= 0` and `True` are +1; unsigned integers are refused.
 
@@ -82,7 +83,7 @@ def unpack_bits(bits: PackedBits) -> Array:
     return kernels.signs(words, bits.channels, bits.axis)
 
 
-@takes_any_sharding
+@op
 def binarize(x: Array, thresholds: Any = 0, mask: Any = True) -> PackedBits:
     """OpenVINO's last post-op: `(x > thresholds) == mask`, packed. The comparison is strict.
 
@@ -116,7 +117,7 @@ def _binarize(x: jax.Array, thresholds: jax.Array, mask: jax.Array) -> PackedBit
     return pack_bits((x > thresholds) == mask)
 
 
-@takes_any_sharding
+@op
 def binary_conv(
     bits: PackedBits | QArray | Array,
     packed_kernel: PackedBits | QArray | Array,

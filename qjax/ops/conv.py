@@ -11,14 +11,14 @@ import jax.numpy as jnp
 
 from qjax import kernels
 from qjax.arrays import Array, as_array, is_integer, namespace
-from qjax.explicit import takes_any_sharding
 from qjax.formats import BIPOLAR, INT32, TERNARY, Format
+from qjax.ops.entry import op
 from qjax.ops.sums import Coding, IntegerOperands
 from qjax.qarray import Grid, QArray
 from qjax.window import Padding, Sizes, Window
 
 
-@takes_any_sharding
+@op
 def conv(
     x: Array | QArray,
     kernel: Array | QArray,
@@ -73,7 +73,7 @@ def conv(
     return _linear(x, kernel, window, feature_group_count, coding, bias, wide, epilogue)
 
 
-@takes_any_sharding
+@op
 def dense(
     x: Array | QArray,
     kernel: Array | QArray,
@@ -110,7 +110,7 @@ def dense(
     return _linear(x, kernel, window, 1, coding, bias, wide, epilogue)
 
 
-@takes_any_sharding
+@op
 def conv_transpose(
     x: Array | QArray,
     kernel: Array | QArray,

@@ -11,10 +11,12 @@ from jax import lax
 
 from qjax import kernels
 from qjax.arrays import Array, as_array, is_integer, is_traced, require_within
-from qjax.explicit import replicated, takes_any_sharding
+from qjax.explicit import replicated
 from qjax.formats import Format, Int, reach_of
+from qjax.ops.entry import op
 from qjax.ops.quantize import quantize
-from qjax.qarray import Grid, QArray, real_values, with_gradient_of
+from qjax.promotion import standard_promotion
+from qjax.qarray import Grid, QArray, real_values, with_gradient_of, with_slope
 
 # The derivative that stands in for a step's, as an elementwise function.
 Estimator = Callable[[jax.Array], jax.Array]
@@ -63,7 +65,7 @@ def sign(x: Array | QArray, estimator: Estimator = clipped) -> jax.Array:
     return _estimated(jnp.where(x >= 0, 1, -1).astype(x.dtype), x, estimator)
 
 
-@takes_any_sharding
+@op
 def ternarize(x: Array | QArray, threshold: Any = 0.5, estimator: Estimator = clipped) -> jax.Array:
     """+1 where `x > threshold`, -1 where `x < -threshold`, else 0, as floats.
 
@@ -80,6 +82,7 @@ def ternarize(x: Array | QArray, threshold: Any = 0.5, estimator: Estimator = cl
     return _estimated(value, jnp.broadcast_to(x, value.shape), estimator)
 
 
+@standard_promotion
 def quantize_a2q(
     kernel: Array, grid: Grid, *, accumulator_bits: int, x_format: Format, x_zero_point: int = 0
 ) -> QArray:
@@ -141,4 +144,4 @@ def _floats(x: Any) -> jax.Array:
 def _estimated(value: jax.Array, x: jax.Array, estimator: Estimator) -> jax.Array:
     if not callable(estimator):
         raise TypeError(f"estimator must be a function, such as ops.approx_sign; got {estimator!r}")
-    return with_gradient_of(lambda x: x * estimator(lax.stop_gradient(x)), value, x)
+    return with_slope(estimator, value, x)

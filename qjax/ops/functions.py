@@ -1,7 +1,9 @@
 """The real functions that tables know by name: on the host to build, and in JAX to train."""
 
+import contextlib
 import ctypes
 import ctypes.util
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -11,6 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+from qjax import kernels
+from qjax.arrays import Array, is_traced, on_host
 
 RealFunction = str | Callable[[Any], Any]
 
@@ -57,19 +62,74 @@ def on_numpy(function: RealFunction, precision: Any) -> Callable[[np.ndarray], n
     if not callable(function):
         return lambda x: _named(function).on_numpy(x.astype(precision))
 
-    def at(x: float) -> float:
-        try:
-            return float(function(x))
-        except (OverflowError, ZeroDivisionError):
-            return math.inf
-        except ValueError:  # How `math` says that `x` is outside its domain.
-            return math.nan
-
     def evaluate(x: np.ndarray) -> np.ndarray:
         with jax.ensure_compile_time_eval():
-            return np.array([at(each) for each in x.tolist()], precision)
+            return np.array([_at(function, each) for each in x.tolist()], precision)
 
     return evaluate
+
+
+def _at(function: Callable[[Any], Any], x: float) -> Any:
+    try:
+        return float(function(x))
+    except (OverflowError, ZeroDivisionError):
+        return math.inf
+    except ValueError:  # How `math` says that `x` is outside its domain.
+        return math.nan
+
+
+@dataclasses.dataclass(frozen=True)
+class _WithoutJax:
+    """A function that is known to be safe in a host callback."""
+
+    function: Callable[[float], Any]
+
+    def __call__(self, x: float) -> Any:
+        return self.function(x)
+
+
+def fill_on_host(fill: Callable[..., np.ndarray], function: RealFunction, *grids: Any) -> Array:
+    """`on_host` of `fill(function, *grids)`, where `function` may call JAX.
+
+    A callback that calls JAX can deadlock. So one run of `fill` collects the points that it asks
+    for, the device evaluates them, and a second run gets those values. Known grids go the same
+    way, which gives the same bits.
+    """
+    if not callable(function) or isinstance(function, _WithoutJax):
+        return on_host(functools.partial(fill, function), *grids)
+    if not _calls_jax(function):
+        return on_host(functools.partial(fill, _WithoutJax(function)), *grids)
+
+    def collect(*known: Any) -> np.ndarray:
+        points: list[float] = []
+        fill(_WithoutJax(lambda x: points.append(x) or 0.0), *known)  # type: ignore[func-returns-value]
+        return np.array(points, np.float32)
+
+    def replay(values: np.ndarray, *known: Any) -> np.ndarray:
+        remaining = iter(values.tolist())
+        return fill(_WithoutJax(lambda x: next(remaining)), *known)
+
+    points = on_host(collect, *grids)
+    try:
+        with contextlib.nullcontext() if is_traced(points) else jax.ensure_compile_time_eval():
+            values = kernels.pointwise(lambda x: jnp.float32(jax.vmap(function)(x)), points)
+    except jax.errors.JAXTypeError as error:
+        if not is_traced(points):
+            return on_host(functools.partial(fill, _WithoutJax(function)), *grids)
+        raise TypeError(
+            "function calls JAX but cannot be traced, so it cannot fill a table whose scale is "
+            "traced; write it in jax.numpy alone, or in math and NumPy alone"
+        ) from error
+    return on_host(replay, values, *grids)
+
+
+def _calls_jax(function: Callable[[Any], Any]) -> bool:
+    """Whether it calls JAX on a Python float of any size or sign."""
+    points = [0.0, *(factor * 2.0**n for n in range(-10, 11) for factor in (1, -1, 1.5, -1.5))]
+    try:
+        return bool(jax.make_jaxpr(lambda: [_at(function, x) for x in points])().eqns)
+    except jax.errors.JAXTypeError:  # The result was traced, so it is no Python float.
+        return True
 
 
 def on_device(function: RealFunction) -> Callable[[jax.Array], jax.Array]:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from qjax.arrays import Array, as_array, as_integers, is_integer, require_within
-from qjax.explicit import takes_any_sharding
 from qjax.formats import Format, Int
+from qjax.ops.entry import op
 from qjax.ops.pool import sum_pool
 from qjax.ops.requantize import saturate
 from qjax.qarray import QArray, straight_through
@@ -69,7 +69,7 @@ def average_shift(taps: int, in_bits: int, out_bits: int) -> int:
     return max(((2**in_bits - 1) * taps).bit_length() - out_bits, 0)
 
 
-@takes_any_sharding
+@op
 def global_sum_pool(
     x: Array | QArray, *, zero_point: Any = 0, x_format: Format | None = None
 ) -> Any:
@@ -87,7 +87,7 @@ def global_sum_pool(
     return sums[corner]
 
 
-@takes_any_sharding
+@op
 def relu(x: Array | QArray, offset: Any = 0) -> Any:
     """`max(x - offset, 0)`. Integers keep their type, and saturate if `offset` is negative.
 

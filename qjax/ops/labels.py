@@ -9,14 +9,14 @@ from jax import lax
 
 from qjax import kernels
 from qjax.arrays import Array, as_array, is_integer
-from qjax.explicit import takes_any_sharding
+from qjax.ops.entry import op
 from qjax.qarray import QArray
 
 _INDEX_BITS = 16
 _MOST_PASSES = 32
 
 
-@takes_any_sharding
+@op
 def top_labels(x: Array | QArray, k: int) -> jax.Array:
     """The int32 indices of the `k` largest values along the last axis, best first.
 

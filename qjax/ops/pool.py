@@ -11,10 +11,10 @@ from jax import lax
 
 from qjax import kernels
 from qjax.arrays import Array, as_array, as_integers, is_integer, is_traced, require_within
-from qjax.explicit import takes_any_sharding
 from qjax.formats import INT32, Format, format_of
 from qjax.kernels import then
 from qjax.ops.binary import PackedBits
+from qjax.ops.entry import op
 from qjax.ops.pool_gradients import max_surrogate, sum_surrogate
 from qjax.ops.quantize import round_float
 from qjax.ops.requantize import ROUNDER, ROUNDER_BITS, check_rounding, round_shift, saturate
@@ -22,7 +22,7 @@ from qjax.qarray import Grid, QArray, with_gradient_of
 from qjax.window import Padding, Sizes, Window
 
 
-@takes_any_sharding
+@op
 def max_pool(
     x: Array | QArray | PackedBits,
     window_shape: Sizes,
@@ -65,7 +65,7 @@ def max_pool(
     )
 
 
-@takes_any_sharding
+@op
 def sum_pool(
     x: Array | QArray,
     window_shape: Sizes,
@@ -97,7 +97,7 @@ def sum_pool(
     return then(epilogue, _float_sums(x, window).astype(x.dtype))
 
 
-@takes_any_sharding
+@op
 def avg_pool(
     x: Array | QArray,
     window_shape: Sizes,

@@ -39,7 +39,7 @@ def max_surrogate(window: Window, x: jax.Array, keys: jax.Array, maxima: jax.Arr
     for tap, starts in reversed(list(enumerate(np.ndindex(window.shape)))):
         ends = np.add(starts, np.subtract(maxima.shape[1:-1], 1) * window.strides + 1)
         own = lax.slice(
-            keys, (0, *starts, 0), (len(x), *ends, x.shape[-1]), (1, *window.strides, 1)
+            keys, (0, *starts, 0), (x.shape[0], *ends, x.shape[-1]), (1, *window.strides, 1)
         )
         wins = own == maxima
         if not (inside := is_inside[*map(slice, starts, ends, window.strides)]).all():

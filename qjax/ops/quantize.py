@@ -9,14 +9,14 @@ from jax import lax
 
 from qjax import kernels
 from qjax.arrays import Array
-from qjax.explicit import takes_any_sharding
 from qjax.formats import Format, Int
+from qjax.ops.entry import op
 from qjax.ops.requantize import check_rounding
 from qjax.ops.wide import saturate_floats
 from qjax.qarray import Grid, QArray, real_values, with_gradient_of
 
 
-@takes_any_sharding
+@op
 def quantize(x: Array | QArray, grid: Grid, *, rounding: str = "half_even") -> QArray:
     """`clip(round(x / scale) + zero_point)`, from the correctly rounded float32 quotient.
 
@@ -41,7 +41,7 @@ def quantize(x: Array | QArray, grid: Grid, *, rounding: str = "half_even") -> Q
     return QArray(codes, grid, carrier)
 
 
-@takes_any_sharding
+@op
 def quantize_codes(x: Array | QArray, grid: Grid, *, rounding: str = "half_even") -> jax.Array:
     """The codes of `quantize` alone. Within an epilogue, this runs inside the kernel.
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from qjax import kernels
 from qjax.arrays import Array, as_integers, namespace, require_within
-from qjax.explicit import takes_any_sharding
 from qjax.formats import INT8, Int
+from qjax.ops.entry import op
 from qjax.ops.wide import Wide, requantize_wide
 
 SINGLE_ROUNDINGS = (
@@ -30,7 +30,7 @@ _TIES_UP = ("half_ceil", "double_ceil", "double")
 ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 
 
-@takes_any_sharding
+@op
 def requantize(
     acc: Array | Wide,
     multiplier: Any,

@@ -11,16 +11,16 @@ from numpy.typing import DTypeLike
 
 from qjax import kernels
 from qjax.arrays import Array, as_array, as_integers, is_integer, on_host
-from qjax.explicit import takes_any_sharding
 from qjax.formats import INT8, Int, format_of
 from qjax.ops import fixed_point
+from qjax.ops.entry import op
 from qjax.ops.quantize import quantize
 from qjax.ops.requantize import requantize, saturate
 from qjax.ops.tables import interpolated_entries, lookup, table_codes
 from qjax.qarray import Grid, QArray, with_gradient_of
 
 
-@takes_any_sharding
+@op
 def softmax(x: Array | QArray, in_scale: Any = None, *, beta: float = 1.0) -> Any:
     """`softmax(beta * x)` over the last axis, with the codes of LiteRT's reference kernel.
 

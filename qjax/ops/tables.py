@@ -10,17 +10,20 @@ import numpy as np
 from jax import lax
 
 from qjax import kernels, targets
-from qjax.arrays import Array, as_array, as_integers, is_integer, is_traced, namespace, on_host
-from qjax.explicit import replicated, takes_any_sharding
+from qjax.arrays import Array, as_array, as_integers, is_integer, is_traced, namespace
+from qjax.explicit import replicated
 from qjax.formats import INT8, Int, format_of
+from qjax.ops.entry import op
 from qjax.ops.fixed_point import round_away
-from qjax.ops.functions import RealFunction, on_device, on_numpy
+from qjax.ops.functions import RealFunction, fill_on_host, on_device, on_numpy
 from qjax.ops.quantize import quantize
+from qjax.promotion import standard_promotion
 from qjax.qarray import Grid, QArray, with_gradient_of
 
 RULES = ("litert", "onnxruntime", "vela-legacy")
 
 
+@standard_promotion
 def make_lut(function: RealFunction, in_grid: Grid, out_grid: Grid, *, rule: str) -> Array:
     """The table that takes codes on `in_grid` through `function` to codes on `out_grid`.
 
@@ -60,10 +63,10 @@ def make_lut(function: RealFunction, in_grid: Grid, out_grid: Grid, *, rule: str
         )
     if in_grid.format.bits > 8 and not is_traced(out_grid.zero_point) and out_grid.zero_point:
         raise ValueError("out_grid.zero_point must be 0, since interpolated tables never add it")
-    return on_host(functools.partial(_build, function, rule), in_grid, out_grid)
+    return fill_on_host(functools.partial(_build, rule), function, in_grid, out_grid)
 
 
-@takes_any_sharding
+@op
 def lookup(x: Array, table: Array) -> jax.Array:
     """Takes codes through a table from `make_lut`, interpolating for int16 as LiteRT does.
 
@@ -85,6 +88,7 @@ def lookup(x: Array, table: Array) -> jax.Array:
     return _interpolate(x, table)
 
 
+@standard_promotion
 def pack_lut(table: Array, *, borrow: bool = False) -> Array:
     """The 512 uint32 words of an int16 table: the slope in the top half, the base in the bottom.
 
@@ -103,7 +107,7 @@ def pack_lut(table: Array, *, borrow: bool = False) -> Array:
     return ((table[1:] - table[:-1] << 16) + base).astype(np.uint32)
 
 
-@takes_any_sharding
+@op
 def apply_lut(x: QArray, function: RealFunction, out_grid: Grid, *, rule: str) -> QArray:
     """`function` of a `QArray` by table, with the gradient of the real function.
 
@@ -129,7 +133,7 @@ def apply_lut(x: QArray, function: RealFunction, out_grid: Grid, *, rule: str) -
     )
 
 
-@takes_any_sharding
+@op
 def lut_exp(
     x: Array | QArray,
     in_scale: Any,
@@ -209,7 +213,7 @@ def _surrogate(function: Callable[..., Any], x: jax.Array, y: jax.Array, grid: G
     return inside + lax.stop_gradient((y - inside) / grid.scale) * grid.scale
 
 
-def _build(function: RealFunction, rule: str, *grids: Grid) -> np.ndarray:
+def _build(rule: str, function: RealFunction, *grids: Grid) -> np.ndarray:
     # Eager calls ask for the same table again and again. A user's function may have changed.
     fill = _fill if isinstance(function, str) else _fill.__wrapped__
     return fill(function, rule, *jax.tree.map(lambda value: value.flat[0], grids)).copy()

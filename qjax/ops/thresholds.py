@@ -12,15 +12,16 @@ from numpy.typing import DTypeLike
 
 from qjax import kernels
 from qjax.arrays import Array, as_array, as_integers, is_integer, is_traced, namespace
-from qjax.explicit import gather, takes_any_sharding
+from qjax.explicit import gather
 from qjax.formats import INT32, Format
+from qjax.ops.entry import op
 from qjax.qarray import QArray, real_values, with_gradient_of
 
 # Up to this many thresholds, comparing with each is faster than a binary search.
 _UNROLLED = 32
 
 
-@takes_any_sharding
+@op
 def multithreshold(
     x: Array | QArray,
     thresholds: Array,

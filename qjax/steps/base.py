@@ -7,6 +7,7 @@ import jax
 
 from qjax import kernels
 from qjax.arrays import is_traced
+from qjax.promotion import standard_promotion
 
 
 def static(**options: Any) -> Any:
@@ -31,6 +32,8 @@ class Step:
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+        if "__call__" in vars(cls):
+            cls.__call__ = standard_promotion(cls.__call__)  # type: ignore[method-assign]
 
     def __call__(self, *inputs: Any, **options: Any) -> jax.Array:
         raise NotImplementedError

@@ -190,9 +190,9 @@ class Mean(Step):
     def __call__(self, x: Any, epilogue: kernels.Epilogue | None = None) -> jax.Array:
         kept = [axis for axis in range(1, x.ndim) if axis not in self.axes]
         count, rest = (math.prod(x.shape[axis] for axis in each) for each in (self.axes, kept))
-        rows = jnp.transpose(x, (0, *self.axes, *kept)).reshape(len(x), count, rest)
+        rows = jnp.transpose(x, (0, *self.axes, *kept)).reshape(x.shape[0], count, rest)
         result = ops.sum_pool(rows, count, 1, epilogue=self.output)
-        result = result.reshape(len(x), *(x.shape[axis] for axis in kept))
+        result = result.reshape(x.shape[0], *(x.shape[axis] for axis in kept))
         result = jnp.expand_dims(result, self.axes) if self.keepdims else result
         return kernels.then(epilogue, result)
 

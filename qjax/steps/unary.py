@@ -10,6 +10,7 @@ import numpy as np
 from qjax import ops, targets
 from qjax.arrays import is_traced
 from qjax.formats import Format, Int
+from qjax.ops.functions import fill_on_host
 from qjax.ops.requantize import saturate
 from qjax.qarray import Grid
 from qjax.steps import activations, host
@@ -63,6 +64,13 @@ class Table(Ruled):
             stored = (Grid(grid.scale, grid.zero_point, Int(16)) for grid in (x, out))
             table = ops.make_lut(function, *stored, rule=target.table)
             return cls(_Interpolate(table, cast(Int, out.format)), name)
+        if callable(function):
+
+            def fill(function: Any, *grids: Grid) -> Any:
+                codes = functools.partial(activations.codes, target, function, 0.0)
+                return cast(Lookup, tabulate(codes, grids)).table
+
+            return cls.of_entries(fill_on_host(fill, function, x, out), x.format)
         codes = functools.partial(activations.codes, target, function)
         slopes = (lambda x, y: (x / y,)) if name == "identity" or name in CLIPS else None
         rule = tabulate(codes, (x, out), slopes, operands=[alpha])

@@ -113,7 +113,7 @@ def function_of(result: Pending) -> tuple[steps.Function, list[Tensor]]:
 
     def function(*arguments: Any) -> jax.Array:
         constants, inputs = arguments[: len(arrays)], arguments[len(arrays) :]
-        batch = len(inputs[0]) // tensors[0].shape[0]
+        batch = inputs[0].shape[0] // tensors[0].shape[0]
         examples = [x.reshape(batch, *t.shape) for x, t in zip(inputs, tensors, strict=True)]
         y = jax.vmap(functools.partial(one_example, constants))(examples)
         return y.reshape(batch * y.shape[1], *y.shape[2:])

@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 
 from qjax import layers
+from qjax.promotion import standard_promotion
 from qjax.steps import host
 from qjax.transforms.observing import arguments_of, layers_by_name, observe
 from qjax.transforms.statistics import Examples, Seen, measure
@@ -19,6 +20,7 @@ Ends = tuple[float, float]
 _SHRINKS = np.exp2(np.arange(0, -10, -1 / 16))
 
 
+@standard_promotion
 def calibrate(
     model: nnx.Module,
     batches: Iterable[Any],

@@ -16,6 +16,7 @@ from qjax.formats import format_of
 from qjax.layers.base import Layer, execute
 from qjax.layers.recording import is_recording, layer_p
 from qjax.network import Network, Node, Tensor, needed
+from qjax.promotion import standard_promotion
 from qjax.qarray import Grid, QArray, real_values
 from qjax.transforms.between import (
     Pending,
@@ -30,6 +31,7 @@ from qjax.transforms.between import (
 _PROBE_BATCH = 7919
 
 
+@standard_promotion
 def freeze(model: Callable[..., Any], *examples: Any) -> Network:
     """The integer network that gives the codes of `model` in evaluation mode, at any batch size.
 

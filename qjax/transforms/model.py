@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from qjax.arrays import as_array
+from qjax.promotion import standard_promotion
 from qjax.qarray import real_values
 from qjax.steps import UNBOUNDED
 from qjax.transforms.evaluation import evaluate, runs_whole
@@ -65,6 +66,7 @@ class QuantizedModel(nnx.Module):
         self.layers = nnx.data(dict(layers))
         self.plan = plan
 
+    @standard_promotion
     def __call__(self, *inputs: Any) -> Any:
         arrays, structure = jax.tree.flatten(inputs)
         if structure != self.plan.arguments:

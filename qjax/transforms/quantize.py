@@ -13,6 +13,7 @@ from jax import lax
 from qjax import layers, steps, targets
 from qjax.arrays import as_array
 from qjax.formats import Format
+from qjax.promotion import standard_promotion
 from qjax.qarray import QArray
 from qjax.transforms.model import Apply, Call, Float, Plan, QuantizedModel
 from qjax.transforms.reading.graph import MOVES, Graph, read, readers, unused
@@ -22,6 +23,7 @@ from qjax.transforms.rules import Rule, assign, require_formats
 from qjax.transforms.state import Copier
 
 
+@standard_promotion
 def quantize_model(
     model: Any,
     example: Any,

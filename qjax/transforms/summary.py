@@ -11,12 +11,14 @@ import numpy as np
 
 from qjax import ops, steps
 from qjax.network import Network, Node, Tensor
+from qjax.promotion import standard_promotion
 from qjax.steps import host
 from qjax.transforms.freeze import freeze
 from qjax.transforms.observing import arguments_of, observe
 from qjax.transforms.table import Row, Summary
 
 
+@standard_promotion
 def summary(model: Any, example: Any = None) -> Summary:
     """Each layer's formats, costs, accumulator width, clipped share and signal-to-noise ratio.
 
@@ -61,6 +63,7 @@ def summary(model: Any, example: Any = None) -> Summary:
     return Summary(rows)
 
 
+@standard_promotion
 def layer_codes(model: Any, example: Any) -> dict[str, np.ndarray]:
     """The integers that each layer makes of a batch of real inputs, by name.
 

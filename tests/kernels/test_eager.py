@@ -132,13 +132,12 @@ def test_a_kept_trace_does_not_see_later_changes_to_its_arrays():
 
 
 def test_settings_and_unknown_state_are_not_skipped():
-    def scaled():
-        return ops.dense(X, KERNEL, epilogue=lambda sums: sums * np.float32(2))
+    def widened():
+        return ops.dense(X, KERNEL, epilogue=lambda sums: sums.astype(int)).dtype
 
-    with jax.numpy_dtype_promotion("standard"):
-        scaled()
-    with jax.numpy_dtype_promotion("strict"), pytest.raises(ValueError, match="promotion"):
-        scaled()
+    assert widened() == np.int32
+    with jax.enable_x64():
+        assert widened() == np.int64
     rng = np.random.default_rng(0)
     assert fingerprint(lambda s: s + rng.random()) is None
     assert fingerprint(lambda s: s + np.random.rand()) is None

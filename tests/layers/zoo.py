@@ -43,7 +43,7 @@ class Moves(nnx.Module):
     def __call__(self, x):
         x = self.pool(self.input(x))
         y = self.table(self.join(self.up(x), self.pad(self.resize(x))))
-        return y[:, 1:].reshape(x.shape[0], 96).dequantize() * 2
+        return y[:, 1:].reshape(x.shape[0], 96).dequantize()
 
 
 def low_bit():

@@ -8,7 +8,9 @@ import pytest
 from ethosu.vela import lut as vela
 from ethosu.vela.data_type import DataType
 
+import qjax
 from qjax import Grid, Int, ops
+from qjax.steps import Table
 from tests.steps.one_op import INT8, INT16, UINT8, Operand, all_codes, run_tflite
 
 
@@ -162,3 +164,38 @@ def test_gradients_are_finite_outside_the_domain(name):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("format", [qjax.Int(8), qjax.Int(16)])
+def test_a_jax_function_never_runs_in_a_host_callback(format):
+    calls = []
+
+    def function(x):
+        calls.append(x)
+        return jnp.tanh(x * x / 3 + x) * 2
+
+    def tables(scale):
+        grids = qjax.Grid(scale, 0, format), qjax.Grid(2.5 / format.max, 0, format)
+        return ops.make_lut(function, *grids, rule="litert"), Table.build(
+            "litert", function, *grids
+        )
+
+    scale = np.float32(4 / format.max)
+    compiled = jax.jit(tables).lower(scale).compile()
+    calls.clear()
+    results = jax.block_until_ready(compiled(scale))
+    assert not calls
+    jax.tree.map(np.testing.assert_array_equal, results, tables(scale))
+    x = np.linspace(format.min, format.max + (format.bits > 8), len(results[0])) * scale
+    expected = np.tanh(x * x / 3 + x) * 2 / 2.5 * format.max
+    np.testing.assert_allclose(results[0], expected, atol=0.51 if format.bits == 8 else 3)
+
+
+def test_a_jax_function_that_cannot_be_traced_needs_known_scales():
+    def table(scale):
+        grid = qjax.Grid(scale, 0, qjax.Int(8))
+        return ops.make_lut(lambda x: jnp.sqrt(x) if x > 0 else 0, grid, grid, rule="litert")
+
+    assert table(1.0)[[0, 128 + 49]].tolist() == [0, 7]
+    with pytest.raises(TypeError, match="calls JAX but cannot be traced"):
+        jax.jit(table)(1.0)

@@ -20,15 +20,16 @@ from qjax.kernels.sources import KernelGradient, Pool
 
 def lower(kernel: Kernel, native: bool, *operands: jax.Array) -> list[jax.Array]:
     """Computes `kernel`; custom calls are allowed only if `native`."""
-    # XLA can fold or fuse work this small, and a call of our own would prevent that.
-    is_small = (
-        not (kernel.source or kernel.program.per_row) and math.prod(kernel.shape(*operands)) < 64
-    )
-    if native and accepts(operands) and not is_small:
+    if native and accepts(operands) and not _is_small(kernel, operands):
         results = generate(Call(isa.supported()[0]), kernel, operands)
         if results is not None:
             return results
     return xla_cpu.lower(kernel, *operands)
+
+
+def _is_small(kernel: Kernel, operands: Sequence[jax.Array]) -> bool:
+    """XLA can fold or fuse work this small, and a call of our own would prevent that."""
+    return not (kernel.source or kernel.program.per_row) and math.prod(kernel.shape(*operands)) < 64
 
 
 def accepts(operands: Sequence[Any]) -> bool:
