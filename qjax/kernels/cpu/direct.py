@@ -14,13 +14,13 @@ from qjax.kernels.cpu.blocks import Axis, Block, offsets
 from qjax.kernels.cpu.call import CACHE_BYTES, Call, Schedule, crowding
 from qjax.kernels.cpu.encoding import Encoding, weight_range
 from qjax.kernels.cpu.epilogue import SumsEpilogue, cycles_per_element
-from qjax.kernels.cpu.halves import Halves
 from qjax.kernels.cpu.ir import Index, Pointer, Value
 from qjax.kernels.cpu.lookup import Lookup
 from qjax.kernels.cpu.nibbles import Nibbles
 from qjax.kernels.cpu.pairs import Pairs
 from qjax.kernels.cpu.panels import Panels
 from qjax.kernels.cpu.popcount import Popcount
+from qjax.kernels.cpu.split_lanes import SplitLanes
 from qjax.kernels.program import Program
 from qjax.kernels.sources import Conv
 
@@ -112,7 +112,7 @@ class Direct:
         pixels = math.prod(problem.shape[:-1])
         options = [
             each
-            for kind in (Encoding, Halves, Pairs, Nibbles, Lookup, Popcount)
+            for kind in (Encoding, SplitLanes, Pairs, Nibbles, Lookup, Popcount)
             for encoding in kind.choices(call.isa, problem.conv, problem.kernel.shape[-2])
             for each in problem.panels(call, encoding, pixels)
         ]

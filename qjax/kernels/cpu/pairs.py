@@ -8,9 +8,9 @@ import numpy as np
 
 from qjax.kernels.cpu.blocks import interleave
 from qjax.kernels.cpu.encoding import Encoding
-from qjax.kernels.cpu.halves import Halves
 from qjax.kernels.cpu.ir import Index, Pointer, Value, join
 from qjax.kernels.cpu.isa import SMMLA, Dot, InstructionSet
+from qjax.kernels.cpu.split_lanes import SplitLanes
 from qjax.kernels.cpu.tiles import Inputs, Reduction, Tile, Weights
 from qjax.kernels.sources import Conv
 
@@ -72,8 +72,8 @@ class _PairsTile(Tile):
 
 
 @dataclasses.dataclass(frozen=True)
-class Pairs(Halves):
-    """Weights are laid out as for `Halves`: eight channels of one feature, then of the next."""
+class Pairs(SplitLanes):
+    """Weights are laid out as for `SplitLanes`: eight channels of one feature, then of the next."""
 
     tile = _PairsTile
 

@@ -31,12 +31,13 @@ class Take:
             look_up = self._permute if self.isa.permute_bytes else self._shuffle
             return join(list(map(look_up, parts)))
         slots, element = _spill(index), self.start.element
-        if self.is_small or element == BOOL or index.lanes % self.isa.lanes:
+        if self.is_small or element == BOOL or index.lanes < 4:
             results = index.code.stack(element, index.lanes)
             for lane in _each_lane(index):
                 (results + lane).store(self.start[slots[lane]])
             return results.load(index.lanes)
-        words = join([self._gather(slots + n) for n in range(0, index.lanes, self.isa.lanes)])
+        lanes = min(index.lanes, self.isa.lanes)
+        words = join([self._gather(slots + n, lanes) for n in range(0, index.lanes, lanes)])
         return words.view(element) if element.itemsize == 4 else words.astype(element)
 
     def _permute(self, index: Value) -> Value:
@@ -77,9 +78,8 @@ class Take:
 
         return among(0, bits - 2)
 
-    def _gather(self, slots: Pointer) -> Value:
+    def _gather(self, slots: Pointer, lanes: int) -> Value:
         """Broadcasts and blends, which beat both gather instructions and inserting each lane."""
-        lanes = self.isa.lanes
         words = ((self.start + slots[n]).to(np.int32).load().resize(lanes) for n in range(lanes))
         result = next(words)
         for n, word in enumerate(words, 1):

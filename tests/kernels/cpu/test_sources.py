@@ -8,8 +8,8 @@ import qjax
 from qjax import kernels, ops
 from qjax.kernels.cpu import kernel_gradient, winograd
 from qjax.kernels.cpu.direct import Direct
-from qjax.kernels.cpu.halves import Halves
 from qjax.kernels.cpu.nibbles import Nibbles
+from qjax.kernels.cpu.split_lanes import SplitLanes
 from qjax.kernels.sources import KernelGradient
 from qjax.window import Window
 from tests import oracles
@@ -31,6 +31,7 @@ CONVOLUTIONS = {
     "binary": ((2, 5, 7, 144), (3, 3, 72, 74), 1, 1, qjax.BIPOLAR, qjax.BIPOLAR),
     "binary, ragged words": ((2, 6, 5, 24), (3, 5, 24, 19), 2, 2, qjax.BIPOLAR, qjax.BIPOLAR),
     "few features": ((1, 9, 9, 75), (3, 3, 75, 7), 2, 1, INT8, INT8),
+    "three features": ((2, 6, 7, 70), (3, 2, 70, 3), 1, 1, UINT8, INT8),
     "depthwise in chunks": ((1, 5, 9, 203), (5, 3, 1, 203), 1, 1, INT8, INT8),
     "depthwise in segments": ((1, 3, 150, 40), (3, 3, 1, 40), 1, 1, INT8, INT8),
     "depthwise, 3-D": ((2, 4, 5, 3, 5), (2, 3, 2, 1, 5), 1, 1, UINT8, INT4),
@@ -151,7 +152,7 @@ def test_winograd_on_narrow_formats(rng, monkeypatch, outputs, x_shape, kernel_s
     check_conv(x, kernel, 1, 1, INT4, INT4)
 
 
-@pytest.mark.parametrize("encoding", [Halves, Nibbles])
+@pytest.mark.parametrize("encoding", [SplitLanes, Nibbles])
 def test_steps_of_eight_channels(rng, monkeypatch, encoding):
     choices = Direct.choices
 
