@@ -17,7 +17,7 @@ import numpy as np
 from qjax import jaxprs
 from qjax.arrays import Array, is_traced
 from qjax.kernels import cpu
-from qjax.kernels.cpu import isa, runtime, threads
+from qjax.kernels.cpu import isa, moves, runtime, threads
 from qjax.kernels.cpu.call import CACHE_BYTES, Call, Schedule, crowding
 from qjax.kernels.cpu.ir import ADDRESS, INDEX, Pointer
 from qjax.kernels.sources import Conv
@@ -63,7 +63,7 @@ Arrays = dict[Tensor, Array]
 
 @dataclasses.dataclass(eq=False)
 class Link:
-    """An equation. In a chain it is a kernel or a reshape."""
+    """An equation. In a chain it is a kernel, a reshape or another move."""
 
     equation: Any
     inputs: Sequence[Tensor]
@@ -72,6 +72,11 @@ class Link:
     @property
     def kernel(self) -> Any:
         return self.equation.params.get("kernel")
+
+    @property
+    def is_reshape(self) -> bool:
+        keeps_order = jaxprs.keeps_order(self.equation.primitive.name, self.equation.params)
+        return keeps_order and self.inputs[0].size == self.outputs[0].size
 
     def run(self, arrays: Arrays, batch: int) -> None:
         """Adds its outputs to `arrays`, outside any chain."""
@@ -91,13 +96,16 @@ class _Stage(Call):
         super().__init__(isa.supported()[0])
         self.cores = cores
         operands = [
-            jax.ShapeDtypeStruct((size * each.shape[0], *each.shape[1:]), each.dtype)
+            jax.ShapeDtypeStruct((size * math.prod(each.shape[:1]), *each.shape[1:]), each.dtype)
             if each.is_batched
             else arrays.get(each, each.constant)
             for each in link.inputs
         ]
         tensors = {id(x): t for x, t in zip(operands, link.inputs, strict=True) if t.is_batched}
-        self.is_generated = cpu.generate(self, link.kernel, operands) is not None
+        if link.kernel:
+            self.is_generated = cpu.generate(self, link.kernel, operands) is not None
+        else:
+            self.is_generated = bool(moves.generate(self, link.equation, operands, size))
         self.operands = [*(tensors.get(id(each), each) for each in self.inputs), *link.outputs]
 
     def run(self, tasks: int, workers: int) -> list[Any]:
@@ -115,7 +123,10 @@ class Chain:
 
     def run(self, arrays: Arrays, batch: int) -> None:
         """Adds the kept tensors to `arrays`."""
-        call, kernels = Call(isa.supported()[0]), [link for link in self.links if link.kernel]
+        call, kernels = (
+            Call(isa.supported()[0]),
+            [each for each in self.links if not each.is_reshape],
+        )
         size, workers, sharers = _choose_slices(call, kernels, batch)
         cores = sharers
         if size == 1 and call.cores <= _FEW_CORES and len(kernels) > _LONG_CHAIN:
@@ -132,7 +143,7 @@ class Chain:
         def owner(operand: Any) -> Any:
             return owners.get(id(operand), operand)
 
-        for link in (each for each in self.links if not each.kernel):
+        for link in (each for each in self.links if each.is_reshape):
             owners[id(link.outputs[0])] = owner(link.inputs[0])
         stored = list(dict.fromkeys(map(owner, self.kept)))
         operands = [list(map(owner, stage.operands)) for stage in stages]
@@ -216,12 +227,14 @@ def _join_constants(call: Call, arrays: Sequence[Any]) -> dict[int, Place]:
 
 def _choose_slices(call: Call, links: Sequence[Link], batch: int) -> tuple[int, int, int]:
     """The examples in a slice, the threads that take slices, and those that share each kernel."""
-    shapes = [link.kernel.shape(*link.inputs) for link in links]
-    weights = {n: k.inputs[1] for n, k in enumerate(links) if isinstance(k.kernel.source, Conv)}
+    shapes = [each.kernel.shape(*each.inputs) if each.kernel else () for each in links]
+    sources = [each.kernel and each.kernel.source for each in links]
+    weights = {n: links[n].inputs[1] for n, each in enumerate(sources) if isinstance(each, Conv)}
     products = sum(each.size * math.prod(shapes[n][:-1]) for n, each in weights.items())
     elements = sum(map(math.prod, shapes))
     dot = min((d for d in call.isa.dots if d.total == np.int32), key=lambda d: d.cycles / d.depth)
-    work = (products * dot.cycles / dot.depth + 5 * elements) / call.isa.lanes
+    moved = sum(each.outputs[0].nbytes for each in links if not each.kernel)
+    work = (products * dot.cycles / dot.depth + 5 * elements) / call.isa.lanes + moved / 16
     weight_bytes = sum(each.size for each in weights.values()) * np.dtype(dot.weights).itemsize
     streaming = weight_bytes / (40 if weight_bytes > CACHE_BYTES else 80)
     largest = max(each.outputs[0].nbytes for each in links)

@@ -13,6 +13,7 @@ from qjax import jaxprs
 from qjax.arrays import Array
 from qjax.kernels import cpu
 from qjax.kernels.batching import Batch
+from qjax.kernels.cpu import moves
 from qjax.kernels.cpu.chain import Arrays, Chain, Link, Tensor
 from qjax.kernels.primitive import kernel_p
 
@@ -66,7 +67,7 @@ def _group(links: Sequence[Link], results: Sequence[Tensor]) -> list[Link | Chai
         made.clear()
 
     for n, link in enumerate(links):
-        if (_is_reshape(link) and link.inputs[0] in made) or _is_chainable(link):
+        if (link.is_reshape and link.inputs[0] in made) or _is_chainable(link):
             waiting.append(link)
             made.update(link.outputs)
             continue
@@ -94,15 +95,11 @@ def _append(links: list[Link], equation: Any, inputs: list[Tensor]) -> Sequence[
     return outputs
 
 
-def _is_reshape(link: Link) -> bool:
-    keeps_order = jaxprs.keeps_order(link.equation.primitive.name, link.equation.params)
-    return keeps_order and link.inputs[0].size == link.outputs[0].size
-
-
 def _is_chainable(link: Link) -> bool:
-    """Whether it is a kernel that takes several examples once they are joined on the first axis."""
+    """Whether it is a move, or a kernel that takes examples joined along the first axis."""
     if link.equation.primitive is not kernel_p:
-        return False
+        is_move = moves.accepts(link.equation) and not link.is_reshape
+        return is_move and link.outputs[0].is_batched and cpu.accepts([*link.inputs, *link.outputs])
     kernel, inputs = link.kernel, link.inputs
     batch = Batch.of(kernel, [each.shape for each in inputs])
     if not batch or kernel.sums or kernel.is_portable or not cpu.accepts(inputs):

@@ -26,12 +26,13 @@ class Take:
 
     def __call__(self, _: Value, index: Value) -> Value:
         index = index.astype(np.int32).maximum(0).minimum(self.length - 1)
-        if self.is_small and index.lanes % self.isa.vector_bytes == 0:
-            parts = index.astype(np.uint8).split(self.isa.vector_bytes)
+        if self.is_small and index.lanes >= 4:
+            size = self.isa.vector_bytes
+            parts = index.astype(np.uint8).resize(max(index.lanes, size)).split(size)
             look_up = self._permute if self.isa.permute_bytes else self._shuffle
-            return join(list(map(look_up, parts)))
+            return join(list(map(look_up, parts))).resize(index.lanes)
         slots, element = _spill(index), self.start.element
-        if self.is_small or element == BOOL or index.lanes < 4:
+        if element == BOOL or index.lanes < 4:
             results = index.code.stack(element, index.lanes)
             for lane in _each_lane(index):
                 (results + lane).store(self.start[slots[lane]])

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import qjax
 from qjax import kernels, ops
@@ -80,9 +81,39 @@ def test_gates_and_work_that_no_chain_holds(rng):
         np.testing.assert_array_equal(result, wanted, strict=True)
 
 
+MOVES = {
+    "concatenate": lambda xp, x: xp.concatenate([x, x[..., 1:2], x[..., :3]], -1),
+    "concatenate rows": lambda xp, x: xp.concatenate([x, np.ones(x[:, :1].shape, x.dtype)], 1),
+    "pad": lambda xp, x: xp.pad(x, [(0, 0), (2, 0), (1, 3), (0, 5)], constant_values=7),
+    "slice": lambda xp, x: (
+        x[:, 1:, 2:-1, :-1] if xp is np else lax.slice(x, (0, 1, 2, 0), (len(x), 3, 69, 66))
+    ),
+    "every other": lambda xp, x: x[..., ::2] if xp is np else lax.slice_in_dim(x, 0, 67, 2, -1),
+    "channels last": lambda xp, x: x.transpose(0, 2, 3, 1),
+    "swap rows": lambda xp, x: x.transpose(0, 2, 1, 3),
+    "repeat pixels": lambda xp, x: xp.repeat(x, 2, 2),
+    "repeat channels": lambda xp, x: xp.repeat(x, 3, 3),
+    "repeat many": lambda xp, x: xp.repeat(x[:, :1], 9, 3),
+}
+
+
+@pytest.mark.parametrize(("dtype", "plan"), [(np.int8, (2, 2, 1)), (np.float32, (1, 1, 3))])
+@pytest.mark.parametrize("move", MOVES)
+def test_moves_run_inside_a_chain(rng, monkeypatch, move, dtype, plan):
+    def between_kernels(x):
+        moved = MOVES[move](jnp, kernels.pointwise(lambda x: x + 1, x))
+        return [kernels.pointwise(lambda x: x - 2, moved)]
+
+    monkeypatch.setattr(chain, "_choose_slices", lambda *args: plan)
+    x = rng.integers(-99, 99, (5, 3, 70, 67)).astype(dtype)
+    run, calls = compiled(between_kernels, x)
+    assert calls == 1
+    np.testing.assert_array_equal(run(x)[0], MOVES[move](np, x + 1) - 2, strict=True)
+
+
 def test_a_broadcast_that_reorders_axes_is_no_reshape(rng):
     def swapped(x):
-        return [jax.lax.broadcast_in_dim(ops.dense(x, LAST), (len(x), 7, 4), (0, 2, 1))]
+        return [lax.broadcast_in_dim(ops.dense(x, LAST), (len(x), 7, 4), (0, 2, 1))]
 
     x = oracles.codes(rng, INT8, (3, 4, 160))
     (result,) = compiled(swapped, x)[0](x)

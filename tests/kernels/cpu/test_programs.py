@@ -116,6 +116,15 @@ def test_take(rng, length, dtype):
     np.testing.assert_array_equal(result, table.take(index, mode="clip"))
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.int16])
+@pytest.mark.parametrize("features", [3, 5, 12, 40])
+def test_take_on_less_than_a_vector(rng, dtype, features):
+    table, x = rng.integers(-99, 99, 200).astype(dtype), rng.integers(0, 99, (1, 2), np.int8)
+    kernel = rng.integers(0, 2, (2, features), np.int8)
+    result = ops.dense(x, kernel, epilogue=lambda sums: kernels.take(table, sums))
+    np.testing.assert_array_equal(result, table[np.int32(x) @ kernel])
+
+
 @pytest.mark.parametrize("length", [1, 17, 255, 300])
 def test_count_reached(rng, length):
     thresholds = np.sort(rng.integers(-200, 200, (3, length), np.int32))
