@@ -36,6 +36,8 @@ def mac_rate(operands):
         dot = lookup.shuffle_dot(machine)
         # A byte is four signs of two pixels. Parting those adds two instructions to every six.
         return _dot_rate(dot) * dot.depth * 2 * 6 / 8
+    if "i8mm" in machine.features:
+        return 2 * _dot_rate(isa.SMMLA)  # Each weight meets two pixels.
     narrowest = {"int8": 4, "low-bit": 2}[operands]
     return max(_dot_rate(dot) for dot in machine.dots if np.dtype(dot.total).itemsize >= narrowest)
 
