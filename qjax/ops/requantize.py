@@ -106,7 +106,8 @@ def requantize(
         rounding = "double_ceil"
     options = {"rounding": rounding, "format": format}
     if xp is not np or np.any(shift <= 32):
-        return _scale_by_any(acc, multiplier, shift, zero_point, **options)
+        fit = _fit_shift if xp is np else _fit_traced_shift
+        return _scale_by_any(acc, *fit(multiplier, shift, rounding), zero_point, **options)
     offset = (1 + 2 * zero_point.astype(np.int64)) << shift - 33
     if rounding in _TIES_UP and np.all(np.abs(offset) < 2**30):
         return _scale_high_word(acc, multiplier, offset.astype(np.int32), shift - 32, **options)
@@ -190,27 +191,28 @@ def _scale_down(
     return saturate(round_shift(product, shift, rounding, zero_point), format)
 
 
-@kernels.elementwise
-def _scale_by_any(
-    acc: jax.Array,
-    multiplier: jax.Array,
-    shift: jax.Array,
-    zero_point: jax.Array,
-    *,
-    rounding: str,
-    format: Int,
-) -> jax.Array:
+def _fit_shift(multiplier: Array, shift: Array, rounding: str) -> tuple[Array, ...]:
     """Shifts the operands left until the product has 33 bits to lose, as `_scale_down` needs."""
+    xp, size = namespace(multiplier, shift), abs(multiplier)
     twice = (shift > 31) & rounding.startswith("double")
-    lacking = jnp.where(twice, 0, jnp.maximum(33 - shift, 0))
+    lacking = xp.where(twice, 0, xp.maximum(33 - shift, 0))
     # The multiplier takes what it can. Past that, a sum that would overflow saturates anyway.
-    own = jnp.minimum(lacking, jax.lax.clz(jnp.abs(multiplier)) - 1)
-    multiplier, left = multiplier << own, jnp.minimum(lacking - own, 27)
-    is_large = (shift < 33) & (jnp.abs(multiplier) >= 2**30)
-    bound = jnp.where(is_large, np.int32(2**30) >> left, 2**31 - 1)
-    acc = jnp.clip(acc.astype(jnp.int32), ~bound, bound) << left
-    operands = (acc, multiplier, shift + lacking - 31, zero_point, -twice.astype(jnp.int32))
-    return _scale_down(*operands, rounding=rounding, format=format)
+    own = xp.minimum(lacking, 31 - np.frexp(size)[1] if xp is np else jax.lax.clz(size) - 1)
+    multiplier, left = multiplier << own, xp.minimum(lacking - own, 27)
+    is_large = (shift < 33) & (abs(multiplier) >= 2**30)
+    bound = xp.where(is_large, np.int32(2**30) >> left, 2**31 - 1)
+    return ~bound, bound, left, multiplier, shift + lacking - 31, -twice.astype(np.int32)
+
+
+_fit_traced_shift = jax.jit(_fit_shift, static_argnums=2, inline=True)
+
+
+@kernels.elementwise
+def _scale_by_any(acc: jax.Array, *constants: jax.Array, rounding: str, format: Int) -> jax.Array:
+    """`constants` are those of `_fit_shift`, and the zero point."""
+    low, high, left, multiplier, shift, twice, zero_point = constants
+    acc = jnp.clip(acc.astype(jnp.int32), low, high) << left
+    return _scale_down(acc, multiplier, shift, zero_point, twice, rounding=rounding, format=format)
 
 
 @kernels.elementwise

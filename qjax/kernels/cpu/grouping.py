@@ -15,7 +15,10 @@ from qjax.kernels import cpu
 from qjax.kernels.batching import Batch
 from qjax.kernels.cpu import moves
 from qjax.kernels.cpu.chain import Arrays, Chain, Link, Tensor
-from qjax.kernels.primitive import kernel_p
+from qjax.kernels.primitive import Kernel, kernel_p
+from qjax.kernels.program import Instruction, Program
+
+_LITTLE = 4096  # XLA does better with more elements, as it fuses such equations.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,8 +94,23 @@ def _append(links: list[Link], equation: Any, inputs: list[Tensor]) -> Sequence[
         return inputs
     is_batched = any(each.is_batched for each in inputs)
     outputs = [Tensor(each.aval.shape, each.aval.dtype, is_batched) for each in equation.outvars]
-    links.append(Link(equation, inputs, outputs))
+    links.append(Link(_as_kernel(equation) if is_batched else equation, inputs, outputs))
     return outputs
+
+
+def _as_kernel(equation: Any) -> Any:
+    """A little integer arithmetic, such as that on a gate, as a kernel that a chain can hold."""
+    name, types = equation.primitive.name, [each.aval for each in equation.invars]
+    if name not in ("add", "sub", "mul", "shift_left", "convert_element_type"):
+        return equation
+    result = equation.outvars[0].aval
+    if result.size > _LITTLE or any(each.dtype.kind not in "iu" for each in (*types, result)):
+        return equation
+    steps = [Instruction("operand", each.dtype, constant=n) for n, each in enumerate(types)]
+    program = Program(
+        (*steps, Instruction(name, result.dtype, tuple(range(len(steps))))), (len(steps),)
+    )
+    return equation.replace(primitive=kernel_p, params={"kernel": Kernel(None, program)})
 
 
 def _is_chainable(link: Link) -> bool:

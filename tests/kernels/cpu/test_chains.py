@@ -68,7 +68,7 @@ def test_gates_and_work_that_no_chain_holds(rng):
     def gated(x):
         y = ops.conv(x, FIRST, epilogue=narrow)
         gate = ops.max_pool(y, 8, 1)
-        a = kernels.pointwise(lambda y, gate: y ^ gate, y, gate)
+        a = kernels.pointwise(lambda y, gate: y ^ (gate - 3), y, gate)
         b = ops.conv(a[:, ::-1], SECOND, epilogue=lambda sums: narrow(sums) & gate)
         return [a, ops.dense(b.reshape(-1, 160), LAST)]
 
