@@ -19,6 +19,8 @@ layer_p.def_abstract_eval(
 
 def record(layer: Any, inputs: tuple[Any, ...]) -> QArray:
     """Stands for the result of a layer, on inputs that have no gradient."""
+    # An example of any type stands for real values.
+    inputs = tuple(x if isinstance(x, QArray) else jnp.asarray(x, jnp.float32) for x in inputs)
     shape = jax.eval_shape(lambda: layer.real_of(*inputs)).shape
     format, scales = layer.result_kind(*inputs)
     results = ((shape, format.dtype), (scales, jnp.float32), ((), INT32.dtype))

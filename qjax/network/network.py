@@ -15,6 +15,7 @@ from qjax.arrays import Array, as_array, is_integer, is_traced, on_host, require
 from qjax.formats import Format
 from qjax.network.execution import execute
 from qjax.network.graph import Node, Tensor
+from qjax.network.signature import Signature
 from qjax.network.surrogate import with_derivatives
 from qjax.steps.base import static
 
@@ -34,6 +35,7 @@ class Network:
         inputs: The tensors that `__call__` takes; a quantizer is a node like any other.
         outputs: The names of the tensors that `__call__` returns.
         target: The name of the runtime whose codes it gives.
+        signature: The pytrees of the model that was frozen; `None` for a loaded file.
 
     Example:
         >>> model = qjax.layers.Quantize(target="litert", range=(0, 255))
@@ -46,10 +48,11 @@ class Network:
     inputs: tuple[Tensor, ...] = static()
     outputs: tuple[str, ...] = static()
     target: str = static()
+    signature: Signature | None = static(default=None)
 
     def __call__(self, *values: Any) -> Any:
-        """Real values in and out: one array, or a tuple if the network has several outputs."""
-        return self._on_values(*values)
+        """Real values in and out: in the model's pytrees, or for a file one array or a tuple."""
+        return self._on_values(*self._leaves(values))
 
     def run_integer(self, *codes: Any) -> Any:
         """Codes in and out: those of `integer_inputs` and `integer_outputs`.
@@ -60,11 +63,11 @@ class Network:
         Under `jit`, codes of a wider dtype are checked on the host as they arrive, and those of the
         same width but the other signedness are refused.
         """
-        return self._on_codes(*codes)
+        return self._on_codes(*self._leaves(codes, integer=True))
 
     def intermediates(self, *values: Any, integer: bool = False) -> dict[str, jax.Array]:
         """Every node's result by name, from real values or, if `integer`, from input codes."""
-        return dict(self._on_everything[integer](*values))
+        return dict(self._on_everything[integer](*self._leaves(values, integer)))
 
     def __repr__(self) -> str:
         shapes = ", ".join(str(tensor.shape[1:]) for tensor in self.inputs)
@@ -103,14 +106,25 @@ class Network:
             found if (found := follow(name)).format else self.tensors[name] for name in self.outputs
         )
 
+    def _leaves(self, arguments: tuple[Any, ...], integer: bool = False) -> Sequence[Any]:
+        if self.signature is None:
+            return arguments
+        if integer:
+            return self.signature.leaves(arguments)
+        return self.signature.real_leaves(arguments, self.inputs)
+
+    @property
+    def _collector(self) -> Callable[[Sequence[jax.Array]], Any]:
+        return self.signature.results.unflatten if self.signature else _one_or_tuple
+
     @functools.cached_property
     def _on_values(self) -> Callable[..., Any]:
-        return _compile(self.nodes, self.inputs, self.outputs, _one_or_tuple)
+        return _compile(self.nodes, self.inputs, self.outputs, self._collector)
 
     @functools.cached_property
     def _on_codes(self) -> Callable[..., Any]:
         names = [tensor.name for tensor in self.integer_outputs]
-        return _compile(self.nodes, self.integer_inputs, names, _one_or_tuple)
+        return _compile(self.nodes, self.integer_inputs, names, self._collector)
 
     @functools.cached_property
     def _on_everything(self) -> list[Callable[..., Any]]:

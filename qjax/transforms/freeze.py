@@ -8,16 +8,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 
 from qjax import jaxprs, steps
-from qjax.arrays import as_array, is_integer
+from qjax.arrays import is_integer
 from qjax.formats import format_of
 from qjax.layers.base import Layer, execute
-from qjax.layers.recording import is_recording, layer_p
-from qjax.network import Network, Node, Tensor, needed
+from qjax.layers.recording import layer_p
+from qjax.network import Network, Node, Signature, Tensor, needed
 from qjax.promotion import standard_promotion
-from qjax.qarray import Grid, QArray, real_values
+from qjax.qarray import Grid, QArray
+from qjax.steps import host
 from qjax.transforms.between import (
     Pending,
     float_chain,
@@ -26,9 +26,8 @@ from qjax.transforms.between import (
     move_of,
     varies,
 )
-
-# No axis of a model is likely to be a multiple of this, so it shows which one is the batch.
-_PROBE_BATCH = 7919
+from qjax.transforms.model import QuantizedModel
+from qjax.transforms.recording import Recording
 
 
 @standard_promotion
@@ -37,12 +36,17 @@ def freeze(model: Callable[..., Any], *examples: Any) -> Network:
 
     The code between layers counts. Reshapes, transposes, slices, `ops.max_pool` and float
     arithmetic with constants become steps that files can hold. Anything else is kept as a
-    traced function. A returned `QArray` is dequantized. The model is not changed.
+    traced function, which must treat each example alone and alike in any batch. A returned
+    `QArray` is dequantized. The model is not changed.
 
     Args:
         model: An `nnx.Module` or any function that calls `qjax.layers`, such as a Linen `apply`.
         examples: The model's arguments, or one tuple of them: arrays with the batch first, or
-            pytrees of them. Only shapes are read. The network takes one float array for each leaf.
+            pytrees of them. Only shapes and types are read.
+
+    Returns:
+        A network that takes and returns the same pytrees as the model. It also takes the
+        leaves as separate arguments.
 
     Example:
         >>> model = nnx.Sequential(qjax.layers.Quantize(target="litert", range=(0, 255)))
@@ -51,50 +55,22 @@ def freeze(model: Callable[..., Any], *examples: Any) -> Network:
     """
     if len(examples) == 1 and isinstance(examples[0], tuple):
         examples = examples[0]
-    builder, traced = _Builder(), _trace(model, examples, 1)
-    inputs = [Tensor(builder.unique("x"), aval.shape) for aval in traced.in_avals]
+    recording, builder = Recording(model, examples), _Builder()
+    traced, structure = recording.at(1)
+    inputs = [builder.input(aval) for aval in traced.in_avals]
     results = _walk(traced, inputs, builder.apply)
     outputs = tuple(builder.tensor(value).name for value in results)
-    nodes = tuple(needed(builder.nodes, outputs))
     if len(builder.targets) != 1:
         raise ValueError(
             f"model must call layers of exactly one target, got {sorted(builder.targets)}; "
             f"qjax.quantize_model makes such a model from a float one"
         )
-    if any(isinstance(node.step, steps.Function) for node in nodes):
-        _require_separate_examples(_trace(model, examples, _PROBE_BATCH))
-    return Network(nodes, tuple(inputs), outputs, *builder.targets)
-
-
-def _example_shape(example: Any) -> tuple[int, ...]:
-    array = example if isinstance(example, jax.ShapeDtypeStruct) else as_array("example", example)
-    if not array.ndim:
-        raise ValueError("example must be an array with the batch as its first axis, got a scalar")
-    return array.shape[1:]
-
-
-def _trace(model: Callable[..., Any], examples: Any, batch: int) -> Any:
-    def call(*inputs: Any) -> list[Any]:
-        results = _evaluating(model)(*inputs)
-        leaves = jax.tree.leaves(results, is_leaf=lambda node: isinstance(node, QArray))
-        return [real_values("the model's result", each) for each in leaves]
-
-    def abstract(example: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((batch, *_example_shape(example)), np.float32)
-
-    with is_recording(True):
-        return jax.make_jaxpr(call)(*jax.tree.map(abstract, examples))
-
-
-def _evaluating(model: Any) -> Any:
-    """A copy of a module in evaluation mode, whose layers know their paths."""
-    if isinstance(model, nnx.Module):
-        model = nnx.clone(model)
-        model.eval()
-        for path, module in nnx.iter_modules(model):
-            if isinstance(module, Layer):
-                module.name = module.name or "/".join(map(str, path)) or None
-    return model
+    # quantize_model has checked its own.
+    if type(model) is not QuantizedModel:
+        recording.require_separate_examples()
+    signature = Signature(jax.tree.structure(examples), recording.dtypes, structure)
+    nodes, (target,) = tuple(needed(builder.nodes, outputs)), builder.targets
+    return Network(nodes, tuple(builder.inputs.values()), outputs, target, signature)
 
 
 def _walk(closed: Any, arguments: Sequence[Any], apply: Callable[..., Sequence[Any]]) -> list[Any]:
@@ -117,9 +93,14 @@ class _Builder:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
+        self.inputs: dict[str, Tensor] = {}
         self.targets: set[str] = set()
         self.names: set[str] = set()
         self.order = itertools.count()
+
+    def input(self, aval: Any) -> Tensor:
+        name, format = self.unique("x"), format_of(aval.dtype) if is_integer(aval) else None
+        return self.inputs.setdefault(name, Tensor(name, aval.shape, format))
 
     def apply(self, equation: Any, inputs: list[Any]) -> Sequence[Any]:
         if equation.primitive is layer_p:
@@ -132,6 +113,8 @@ class _Builder:
             )
         if not varies(inputs):
             return jaxprs.bind(equation, inputs)
+        # A reader may have given an input its grid since then.
+        inputs = [self.inputs.get(x.name, x) if isinstance(x, Tensor) else x for x in inputs]
         (x, *rest), shape = inputs, equation.outvars[0].aval.shape
         if _is_dequantize(equation) and not varies(rest) and math.prod(np.shape(rest[0])[:-1]) == 1:
             grid = Grid(rest[0], rest[1], format_of(equation.invars[0].aval.dtype))
@@ -170,22 +153,25 @@ class _Builder:
             tensor = self.add(step, tensors, shape, grid, name)
             return tensor if grid is None else QArray(tensor, grid)
 
-        inputs = (
+        inputs = [
             QArray(self.tensor(x.codes, x.grid), x.grid)
             if isinstance(x, QArray)
             else self.tensor(x)
             for x in arguments
-        )
-        result, last = layer.exact(run, *inputs), self.nodes.pop()
-        self.nodes.append(
-            dataclasses.replace(last, output=dataclasses.replace(last.output, name=name))
-        )
-        return QArray(self.nodes[-1].output, result.grid)
+        ]
+        start = len(self.nodes)
+        result = layer.exact(run, *inputs)
+        # The tensor that it returns may be an input, or come from any of its steps.
+        tensor = self.tensor(result.codes, result.grid)
+        if len(self.nodes) > start and (last := self.nodes[-1]).output is tensor:
+            tensor = dataclasses.replace(tensor, name=name)
+            self.nodes[-1] = dataclasses.replace(last, output=tensor)
+        return QArray(tensor, result.grid)
 
     def tensor(self, value: Any, grid: Grid | None = None) -> Tensor:
         """The tensor that holds `value`, whose reader says which grid it is on."""
         if isinstance(value, Tensor):
-            return value
+            return self.relabelled(self.inputs.get(value.name, value), grid)
         if not isinstance(value, Pending):
             return self.add(steps.Constant(np.asarray(value)), [], np.shape(value), grid)
         if value.tensor is None:
@@ -198,7 +184,21 @@ class _Builder:
                     value.tensor = tensor = self.add(step, [tensor], shape, None)
                 return tensor
             value.tensor = self.add(*function_of(value), aval.shape, grid)
-        return value.tensor
+        return self.relabelled(value.tensor, grid)
+
+    def relabelled(self, tensor: Tensor, grid: Grid | None) -> Tensor:
+        """The same codes, recorded as lying on `grid`. Files store a tensor's scale with it."""
+        if grid is None or tensor.format is None or host.same_grid(tensor.grid, grid):
+            return tensor
+        if tensor.name in self.inputs and not any(tensor.name in n.inputs for n in self.nodes):
+            self.inputs[tensor.name] = Tensor.on(tensor.name, tensor.shape, grid)
+            return self.inputs[tensor.name]
+        format, step = tensor.format, steps.Step()
+        if format.bits > 16:
+            step = steps.Reshape(tensor.shape[1:])
+        else:
+            step = steps.Table.of_entries(host.codes_of(format).astype(format.dtype), format)
+        return self.add(step, [tensor], tensor.shape, Grid(grid.scale, grid.zero_point, format))
 
     def add(
         self,
@@ -219,28 +219,6 @@ class _Builder:
         candidates = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(1)))
         self.names.add(name := next(each for each in candidates if each not in self.names))
         return name
-
-
-def _require_separate_examples(closed: Any) -> None:
-    """Checks that no result of a trace at `_PROBE_BATCH` has lost the batch or moved it."""
-
-    # A value is None if it is constant, else the operations that have mixed examples into it.
-    def apply(equation: Any, inputs: list[Any]) -> list[Any]:
-        faults = [each for each in inputs if isinstance(each, set)]
-        return [
-            None
-            if not faults or (equation.primitive is layer_p and n)
-            else set().union(*faults, [equation.primitive.name] * bool(v.aval.size % _PROBE_BATCH))
-            for n, v in enumerate(equation.outvars)
-        ]
-
-    results = _walk(closed, [set() for _ in closed.in_avals], apply)
-    for faults, aval in zip(results, closed.out_avals, strict=True):
-        if isinstance(faults, set) and (faults or aval.shape[0] % _PROBE_BATCH):
-            cause = f"; {', '.join(sorted(faults))} mixes examples" if faults else ""
-            raise ValueError(
-                f"the model must keep the batch as the first axis of its results{cause}"
-            )
 
 
 def _is_dequantize(equation: Any) -> bool:

@@ -15,7 +15,7 @@ from qjax.qarray import real_values
 from qjax.steps import UNBOUNDED
 from qjax.transforms.evaluation import evaluate, runs_whole
 from qjax.transforms.reading.nodes import Node, Order, batch_first
-from qjax.transforms.reading.values import BATCH, Program
+from qjax.transforms.reading.values import Program
 
 
 class Call(NamedTuple):
@@ -114,7 +114,7 @@ class Float(nnx.Module):
             for x, source in zip(inputs, sources, strict=True)
         ]
         arrays += [self.weights[leaf.params["path"]][...] for leaf in leaves]
-        rows = sources[0].shape[sources[0].batch_axes[0]] // BATCH
+        rows = sources[0].shape_at(1)[sources[0].batch_axes[0]]
         y = self.program(*arrays, batch=inputs[0].shape[0] // rows)
         y = y.transpose(self.gives).astype(jnp.float32)
         if self.norm:

@@ -18,7 +18,6 @@ from qjax.qarray import QArray
 from qjax.transforms.model import Apply, Call, Float, Plan, QuantizedModel
 from qjax.transforms.reading.graph import MOVES, Graph, read, readers, unused
 from qjax.transforms.reading.nodes import Node, Order, batch_first
-from qjax.transforms.reading.values import at_batch
 from qjax.transforms.rules import Rule, assign, require_formats
 from qjax.transforms.state import Copier
 
@@ -129,7 +128,7 @@ class _Builder:
                 continue
             try:
                 self.results[node] = self._node(node)
-            except (ValueError, TypeError) as error:
+            except targets.UnsupportedError as error:
                 problems.append(f"\n  {node.name}: {error}")
                 self.results[node] = self._placeholder(node)
         if problems:
@@ -158,7 +157,7 @@ class _Builder:
             kept = Float(node, weights, self.copier.norm(node.norm))
             return _Result(self._add(node.name, kept, sources), kept.gives)
         if node.problem:
-            raise ValueError(f"there is no integer form of {node.problem}")
+            raise targets.UnsupportedError(f"there is no integer form of {node.problem}")
 
         takes = node.takes or first.order
         if node.kind == "concatenate" and self._is_returned(node):
@@ -292,7 +291,7 @@ class _Builder:
     def _placeholder(self, node: Node) -> _Result:
         """Stands in for a refused layer, so that those after it are tried too."""
         order, node.clip = batch_first(node.result), steps.UNBOUNDED
-        shape = at_batch((node.result.shape[axis] for axis in order), 1)
+        shape = tuple(node.result.shape_at(1)[axis] for axis in order)
         self.types[node.name] = jax.ShapeDtypeStruct(shape, jnp.float32)
         return _Result(node.name, order)
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from qjax.targets import UnsupportedError
 from qjax.transforms.reading.nodes import Norm, leaves_of
 from qjax.transforms.reading.tracing import Variables
 from qjax.transforms.reading.values import RESHAPES, Program, Value
@@ -39,7 +40,9 @@ class Copier:
             self._copies[path] = (value.shape, moves), copy
         layout, copy = self._copies[path]
         if layout != (value.shape, moves):
-            raise ValueError(f"{path} is shared with another layer that arranges it differently")
+            raise UnsupportedError(
+                f"{path} is shared with another layer that arranges it differently"
+            )
         return copy
 
     def norm(self, norm: Norm | None) -> nnx.BatchNorm | None:

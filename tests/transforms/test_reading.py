@@ -110,6 +110,96 @@ def test_functions_that_runtimes_know_are_named():
     assert all(qmodel.layers[f"input_{name}"].function == name for name in functions)
 
 
+def gelu_by_hand(x):
+    return 0.5 * x * (1 + jnp.tanh(0.7978846 * x * (1 + 0.044715 * x * x)))
+
+
+def two_sided_sigmoid(x):
+    e = jnp.exp(-jnp.abs(x))
+    return jnp.where(x >= 0, 1, e) / (1 + e)
+
+
+SPELLINGS = [
+    ("sigmoid", lambda x: 0.5 + jnp.tanh(x / 2) / 2),
+    ("sigmoid", two_sided_sigmoid),
+    ("tanh", lambda x: 2 * nnx.sigmoid(2 * x) - 1),
+    ("tanh", lambda x: (jnp.exp(x) - jnp.exp(-x)) / (jnp.exp(x) + jnp.exp(-x))),
+    ("silu", lambda x: x / (1 + jnp.exp(-x))),
+    ("hard_swish", lambda x: x * jnp.clip(x * 0.166667 + 0.5, 0, 1)),
+    ("gelu", lambda x: x * (1 + lax.erf(x / np.sqrt(2))) / 2),
+    ("gelu_tanh", gelu_by_hand),
+    ("elu", lambda x: jnp.maximum(x, 0) + jnp.minimum(jnp.exp(x) - 1, 0)),
+    ("exp", lambda x: jnp.exp(x / 2) ** 2),
+    ("leaky_relu", lambda x: jnp.maximum(x, 0.1 * x)),
+    ("leaky_relu", lambda x: 0.6 * x + 0.4 * jnp.abs(x)),
+]
+
+
+def test_a_function_is_named_however_it_is_written():
+    qmodel = qjax.quantize_model(Net(lambda _, x: [f(x) for _, f in SPELLINGS]), X, **INT8)
+    found = [qmodel.layers[name].function for name in qmodel.plan.outputs]
+    assert found == [name for name, _ in SPELLINGS]
+
+
+@pytest.mark.parametrize(
+    ("function", "size"),
+    [
+        (lambda x: jnp.clip(nnx.leaky_relu(x), -256, 256), 500),
+        (lambda x: jnp.minimum(nnx.silu(x), 1000), 2000),
+        (lambda x: jnp.where(x < -100, x, nnx.hard_swish(x)), 300),
+        (lambda x: jnp.where(jnp.abs(x - 5000) < 3, 0, nnx.relu(x)), 1),
+        (lambda x: jnp.where(x == 0, 1, jnp.tanh(x)), 1),
+        (lambda x: nnx.elu(x) + 1e-7 * x**3, 3000),
+    ],
+)
+def test_a_function_that_departs_from_a_known_one_anywhere_is_kept(function, size):
+    x = np.append(data(500) * size, np.float32([0, 5000]))[:, None]
+    qmodel = qjax.quantize_model(Net(lambda _, x: function(x)), x, **INT8)
+    np.testing.assert_allclose(qmodel.layers["input_table"].real(x), function(x), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: x * jnp.abs(m.gain[...]),
+        lambda m, x: x * jnp.minimum(m.gain[...], 1) + m.gain[...],
+        lambda m, x: jnp.exp(x) / jnp.exp(x).sum(2)[:, None],
+        lambda m, x: (e := jnp.exp(x)) / jnp.minimum(e.sum(3, keepdims=True), 1e6),
+    ],
+)
+def test_what_only_resembles_a_norm_or_a_softmax_is_not_taken_for_one(function):
+    model = Net(function, gain=nnx.Param(np.float32([-2, 3, 0.5, -0.1])))
+    with pytest.raises(UnsupportedError, match="no integer form"):
+        qjax.quantize_model(model, X, **INT8)
+
+
+def test_a_clamp_is_not_taken_for_part_of_dropout():
+    def model(_, x, train, key):
+        mask = jax.random.bernoulli(key, 0.5, x.shape)
+        return jnp.minimum(jnp.where(mask, 2 * x, 0), 999) if train else x
+
+    with pytest.raises(ValueError, match="only dropout and batch norm"):
+        qjax.quantize_model(model, X, params={}, **INT8)
+
+
+@pytest.mark.parametrize("sizes", [(2, 4099), (4099, 2 * 4111)])
+def test_no_width_is_taken_for_the_batch(sizes):
+    first, second = (nnx.Linear(*each, rngs=nnx.Rngs(0)) for each in [(sizes[0], 2), (2, sizes[1])])
+    model = nnx.Sequential(first, second, lambda x: x[:, :4099], nnx.softmax)
+    assert kinds(convert(model, data(3, sizes[0]))).startswith("Quantize Dense Dense")
+
+
+@pytest.mark.parametrize("fault", [TypeError, ValueError])
+def test_a_fault_in_qjax_is_not_blamed_on_the_target(fault, monkeypatch):
+    def broken(*args, **options):
+        raise fault("a fault in qjax")
+
+    monkeypatch.setattr(qjax.layers.Dense, "__call__", broken)
+    with pytest.raises(fault, match="a fault in qjax") as caught:
+        qjax.quantize_model(dense(), X, **INT8)
+    assert caught.type is fault
+
+
 def test_a_custom_gradient_survives():
     @jax.custom_vjp
     def reverse(x):

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from qjax.transforms.reading import probes
+from qjax.transforms.reading import functions
 from qjax.transforms.reading.nodes import Node, Order, batch_first
 from qjax.transforms.reading.regions import Context
-from qjax.transforms.reading.values import ELEMENTWISE, RESHAPES, Program, Value, at_batch
+from qjax.transforms.reading.values import ELEMENTWISE, RESHAPES, Program, Value
 from qjax.transforms.reading.weighted import is_affine
 
 _SUMS = ("reduce_sum", "reduce_window_sum")
@@ -27,14 +27,14 @@ def function(context: Context, value: Value) -> Node | None:
     if not entries:
         return None
     x = entries[-1]
-    if clip := probes.as_clip(Program([x], value)):
+    if clip := functions.as_clip(Program([x], value)):
         return Node("identity", x, [x], clip=clip)
     # A clip that comes first stays apart, to join the layer before it.
-    x = next((each for each in entries[:-1] if probes.as_clip(Program([x], each))), x)
+    x = next((each for each in entries[:-1] if functions.as_clip(Program([x], each))), x)
     program = Program([x], value)
     if program.ops == {"stop_gradient"}:
         return Node("stop_gradient", value, [x])
-    return Node("table", value, [x], probes.table_options(program))
+    return Node("table", value, [x], functions.table_options(program))
 
 
 def arithmetic(context: Context, value: Value) -> Node | None:
@@ -67,7 +67,7 @@ def statistic(context: Context, value: Value) -> Node | None:
     sums = [each for each in program.body if each.op == "reduce_sum"]
     if "exp" in program.ops and core is value:
         axes = sums[0].params["axes"]
-        if x.shape == value.shape and len(axes) == 1 and probes.is_softmax(program, axes[0]):
+        if x.shape == value.shape and len(axes) == 1 and functions.is_softmax(program, axes[0]):
             return Node("softmax", value, [x], takes=batch_first(x, last=axes))
         if "log" in program.ops:
             return Node("log_softmax", value, [x], problem="a log softmax")
@@ -85,15 +85,13 @@ def average(context: Context, value: Value) -> Node | None:
     total = total.inputs[0] if total.is_reshape else total
     if total.op not in _SUMS or not total.is_tensor:
         return None
-    divisor = probes.constant(value.operands[0]) ** (1 if value.op == "div" else -1.0)
+    divisor = Program([], value.operands[0]).evaluate() ** (1 if value.op == "div" else -1.0)
     is_plain = np.allclose(divisor, _terms(total), rtol=1e-6)
     if total.op == "reduce_sum":
         return _over_axes("mean", value, total) if is_plain else None
-    ones = np.ones(at_batch(total.inputs[0].shape, 1), np.float32)
+    ones = np.ones(total.inputs[0].shape_at(1), np.float32)
     node = _over_windows("avg_pool", value, total) if total.shape == value.shape else None
-    if node and (
-        is_plain or np.allclose(divisor, probes.evaluate(Program(node.sources, total), ones))
-    ):
+    if node and (is_plain or np.allclose(divisor, Program(node.sources, total).evaluate(ones))):
         node.options["count_include_pad"] = is_plain
         return node
     return None

@@ -11,6 +11,7 @@ import numpy as np
 
 from qjax.steps import UNBOUNDED
 from qjax.transforms.reading import activations, moves, training, weighted
+from qjax.transforms.reading.examples import require_separate
 from qjax.transforms.reading.nodes import Node, batch_first, leaves_of
 from qjax.transforms.reading.regions import Context
 from qjax.transforms.reading.tracing import Variables, trace
@@ -46,9 +47,11 @@ class Graph:
 
 def read(model: Any, params: Any, arguments: tuple[Any, ...]) -> Graph:
     """Traces a model and recognises its layers."""
-    variables, evaluation, in_training = trace(model, params, arguments)
+    variables, evaluation, in_training, resized = trace(model, params, arguments)
     results = training.with_dropout(evaluation, in_training)
-    _require_separate_examples(results)
+    if not results or not all(value.is_variable for value in results):
+        raise ValueError("every output of model must be an array that depends on its inputs")
+    require_separate(evaluation.outputs, resized.outputs)
     momenta = {path: training.momentum(path, new) for path, new in in_training.updates.items()}
     context = Context(results, momenta)
 
@@ -82,18 +85,6 @@ def readers(nodes: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, list[N
         for each in node.inputs:
             found[each].append(node)
     return found
-
-
-def _require_separate_examples(results: Sequence[Value]) -> None:
-    if not results or not all(value.is_variable for value in results):
-        raise ValueError("every output of model must be an array that depends on its inputs")
-    for value in ancestors(results):
-        if value.is_variable and len(value.batch_axes) != 1:
-            raise ValueError(
-                f"in evaluation mode, model mixes the examples of a batch (by {value.op}); "
-                f"example must have the batch as its first axis, and each batch norm must use its "
-                f"running statistics"
-            )
 
 
 def _unsupported(context: Context, value: Value) -> Node:

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from qjax import steps
-from qjax.transforms.reading import probes
 from qjax.transforms.reading.activations import channels_last
 from qjax.transforms.reading.nodes import Node, batch_first
 from qjax.transforms.reading.regions import Context
-from qjax.transforms.reading.values import BATCH, RESHAPES, Program, Value
+from qjax.transforms.reading.values import RESHAPES, Program, Value
 
 _SELECTIONS = RESHAPES | {"slice", "dynamic_slice", "split", "rev", "gather", "tile"}
 
@@ -26,10 +25,9 @@ def selection(context: Context, value: Value) -> Node | None:
         program = Program([x], value)
         if all(each.is_reshape for each in program.body) or x.batch_axes != value.batch_axes:
             continue
-        if (sources := probes.positions(program)) is None:
+        if (sources := _positions(program)) is None:
             continue
-        lines = zip(sources, x.shape, strict=True)
-        whole = [np.arange(2 if size == BATCH else size) for _, size in lines]
+        whole = [np.arange(size) for size in x.shape_at(2)]
         untouched = [n for n, each in enumerate(sources) if np.array_equal(each, whole[n])]
         slices: list[Any] = [_as_slice(each) for each in sources]
         if x.batch_axes[0] in untouched and all(slices):
@@ -52,7 +50,7 @@ def layout(context: Context, value: Value) -> Node | None:
             x = x.inputs[0]
         if x.shape == value.shape:
             return Node("identity", x, [x])
-        if _leading(x) == _leading(value) == BATCH:
+        if _leading(x) == _leading(value) == value.batch:
             step = steps.Reshape(tuple(value.shape[axis] for axis in order[1:]))
             return Node("move", value, [x], {"step": step}, takes=batch_first(x), gives=order)
     if value.op == "transpose":
@@ -61,7 +59,8 @@ def layout(context: Context, value: Value) -> Node | None:
         shared = tuple(order.index(axis) for axis in params["broadcast_dims"])
         options = {"rate": params["rate"], "broadcast_dims": shared}
         return Node("dropout", value, [x], options, takes=order if shared else None)
-    if value.op == "pad" and value.inputs[1].is_uniform and not probes.constant(value.inputs[1]):
+    fill = value.inputs[1] if value.op == "pad" else None
+    if fill and fill.is_uniform and not Program([], fill).evaluate():
         config = np.array(params["padding_config"])[list(order)]
         if config.min() >= 0 and not config[0].any() and not config[:, 2].any():
             widths = tuple(map(tuple, config[1:, :2].tolist()))
@@ -77,6 +76,19 @@ def layout(context: Context, value: Value) -> Node | None:
 
 def _move(step: steps.Step, value: Value, x: Value, takes: tuple[int, ...]) -> Node:
     return Node("move", value, [x], {"step": step}, takes=takes)
+
+
+def _positions(program: Program) -> list[np.ndarray] | None:
+    """The positions that a program of moves reads along each axis, if it treats them apart."""
+    shape = program.arguments[0].shape_at(2)
+    # Each element holds its own index, as the bits of a normal float, so that none is rounded.
+    numbers = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+    moved = program.evaluate((numbers + 2**23).view(np.float32), batch=2).view(np.int32) - 2**23
+    if moved.ndim != len(shape) or not moved.size or np.any((moved < 0) | (moved >= numbers.size)):
+        return None
+    lines = [np.moveaxis(moved, axis, 0).reshape(n, -1)[:, 0] for axis, n in enumerate(moved.shape)]
+    found = [np.unravel_index(line, shape)[axis] for axis, line in enumerate(lines)]
+    return found if np.array_equal(numbers[np.ix_(*found)], moved) else None
 
 
 def _leading(value: Value) -> int:

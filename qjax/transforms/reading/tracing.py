@@ -1,14 +1,17 @@
 """Tracing an NNX module, a Linen module or a pure function, in evaluation and in training."""
 
+import contextlib
 import dataclasses
+import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 from flax import linen, nnx
 
-from qjax.transforms.reading.values import BATCH, Value, flatten
+from qjax.transforms.reading.examples import FIRST_BATCH, find_batch
+from qjax.transforms.reading.values import Value, flatten
 
 # The arguments and attributes by which models take their mode, and the value that means training.
 _MODES = {
@@ -41,8 +44,10 @@ class Trace:
     updates: dict[str, Value]
 
 
-def trace(model: Any, params: Any, arguments: tuple[Any, ...]) -> tuple[Variables, Trace, Trace]:
-    """A model's state by path, and its traces for evaluation and for training."""
+def trace(
+    model: Any, params: Any, arguments: tuple[Any, ...]
+) -> tuple[Variables, Trace, Trace, Trace]:
+    """A model's state by path, and its traces: evaluation, training, and another batch size."""
     if isinstance(model, linen.Module) and model.scope is not None and params is None:
         model, params = model.unbind()
     if not callable(model):
@@ -59,30 +64,44 @@ def trace(model: Any, params: Any, arguments: tuple[Any, ...]) -> tuple[Variable
 
     arrays = {path: variable.get_value() for path, variable in variables.items()}
     leaves = {path: Value.leaf(path, array) for path, array in arrays.items()}
-    batches = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((BATCH, *x.shape[1:]), x.dtype), arguments
-    )
-    inputs = [Value.input(x) for x in jax.tree.leaves(batches)]
     key = jax.eval_shape(jax.random.key, 0)
-    sources = jax.tree.leaves((leaves, Value("key", (), key.dtype), inputs))
 
-    def in_mode(training: bool) -> Trace:
-        try:
+    @functools.cache
+    def sources(batch: int) -> tuple[Any, list[Value]]:
+        """The arguments' types at a batch size, and the values that both modes start from."""
+        types = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype), arguments
+        )
+        return types, [Value.input(x, batch) for x in jax.tree.leaves(types)]
+
+    def in_mode(training: bool, batch: int) -> Trace:
+        types, inputs = sources(batch)
+        with noting_batch(batch):
             jaxpr, (outputs, after) = jax.make_jaxpr(
                 lambda arrays, key, inputs: run(arrays, key, training, inputs), return_shape=True
-            )(arrays, key, batches)
-        except Exception as error:
-            error.add_note(
-                f"qjax traced the model with a batch of {BATCH}: the model must work under "
-                f"jax.jit, and example must have the batch, of any size, as its first axis."
-            )
-            raise
+            )(arrays, key, types)
         structure: Any = jax.tree.structure((outputs, after))
-        outputs, after = structure.unflatten(flatten(jaxpr, sources))
+        values = jax.tree.leaves((leaves, Value("key", (), key.dtype), inputs))
+        outputs, after = structure.unflatten(flatten(jaxpr, values, batch=batch))
         updates = {path: new for path, new in after.items() if new is not leaves.get(path, new)}
         return Trace(inputs, *jax.tree.flatten(outputs), updates)
 
-    return variables, in_mode(False), in_mode(True)
+    first = in_mode(False, FIRST_BATCH)
+    batch = find_batch(first.outputs)
+    return variables, in_mode(False, batch), in_mode(True, batch), first
+
+
+@contextlib.contextmanager
+def noting_batch(batch: int) -> Iterator[None]:
+    """Says why a model was called with that batch size, if it fails."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(
+            f"qjax traced the model with a batch of {batch}: the model must work under "
+            f"jax.jit, and example must have the batch, of any size, as its first axis."
+        )
+        raise
 
 
 def _nnx(model: nnx.Module) -> tuple[Variables, Run]:

@@ -1,10 +1,13 @@
 """What a model does only in training: dropout, and the updating of running statistics."""
 
+import collections
 import dataclasses
 
 import numpy as np
 
-from qjax.transforms.reading.probes import POINTS, probe
+from qjax.transforms.reading.algebra import Formula
+from qjax.transforms.reading.functions import formula_of, if_readable
+from qjax.transforms.reading.pieces import Interval, pieces
 from qjax.transforms.reading.tracing import Trace
 from qjax.transforms.reading.values import ELEMENTWISE, RESHAPES, Program, Value, ancestors
 
@@ -64,8 +67,19 @@ def momentum(path: str, update: Value) -> float | None:
     program = Program([*old, *seen], update)
     if not seen or not program.ops <= ELEMENTWISE | RESHAPES:
         return None
-    kept = probe(program, *(np.full(POINTS, each in old) for each in program.arguments))[0].item()
-    return round(kept ** (1 / len(seen)), 6) if 0 <= kept <= 1 else None
+    kept = _share(update, old[0], seen) if len(old) == 1 else None
+    return round(kept ** (1 / len(seen)), 6) if kept is not None and 0 <= kept <= 1 else None
+
+
+@if_readable
+def _share(update: Value, old: Value, seen: list[Value]) -> float | None:
+    """The coefficient of `old`, if `update` is a weighted sum of it and of `seen`."""
+    formula = formula_of(update, dict.fromkeys([old, *seen], Interval()))
+    if formula is None:
+        return None
+    variables = [Formula.variable(each) for each in (old, *seen)]
+    terms = (each * Formula.of(formula.multiple_of(each)) for each in variables)
+    return formula.multiple_of(variables[0]) if formula.equals(sum(terms, Formula.of(0))) else None
 
 
 def _outline(value: Value) -> tuple[object, ...]:
@@ -84,20 +98,35 @@ def _dropout(value: Value) -> Value | None:
         program = Program([x, *bits], value)
         if len(bits) != 1 or not program.ops <= ELEMENTWISE | RESHAPES:
             continue
-        inputs = np.resize([-3, 0.5, 40], POINTS)
-        draws = np.linspace(0, np.iinfo(bits[0].dtype).max, POINTS).astype(bits[0].dtype)
-        gains = probe(program, inputs, draws) / inputs
-        gain = gains.max()
-        if np.allclose(gains[gains != 0], gain) and abs(np.mean(gains != 0) - 1 / gain) < 0.01:
+        if gain := _dropout_gain(program):
             masks = [
                 each
                 for each in (*bits, *program.body)
                 if each.is_random and len(each.shape) == len(x.shape)
             ]
             shared = [axis for axis, size in enumerate(masks[0].shape) if size < x.shape[axis]]
-            params = {"rate": round(1 - 1 / float(gain), 6), "broadcast_dims": tuple(shared)}
+            params = {"rate": round(1 - 1 / gain, 6), "broadcast_dims": tuple(shared)}
             return Value("dropout", x.shape, x.dtype, (x,), params)
     return None
+
+
+@if_readable
+def _dropout_gain(program: Program) -> float | None:
+    """The gain, if a program of `x` and random bits gives `gain * x` one time in `gain`, or 0."""
+    x, draw = program.arguments
+    span = Interval(0, np.iinfo(draw.dtype).max + 1)
+    for each in program.body:
+        # This is how `jax.random.uniform` fills the mantissa of a float in [1, 2).
+        if each.op == "bitcast_convert_type" and each.inputs[0].op == "or":
+            draw, span = each, Interval(1, 2)
+    shares, variable = collections.defaultdict[float, float](float), Formula.variable(x)
+    for box, (formula,) in pieces([program.result], {x: Interval(), draw: span}):
+        gain = formula.multiple_of(variable)
+        if box[x] != Interval() or not formula.equals(variable * Formula.of(gain)):
+            return None
+        shares[gain] += (box[draw].high - box[draw].low) / (span.high - span.low)
+    gains = [gain for gain, share in shares.items() if gain and share]
+    return gains[0] if len(gains) == 1 and abs(shares[gains[0]] - 1 / gains[0]) < 0.01 else None
 
 
 def _difference(what: str) -> ValueError:

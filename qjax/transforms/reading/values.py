@@ -15,10 +15,6 @@ from jax import lax
 from qjax import jaxprs
 from qjax.qarray import straight_through
 
-# Models are traced at this batch size. It is a prime that no layer has for a width, so it marks
-# the batch axis through every reshape and transpose.
-BATCH = 4099
-
 RESHAPES = frozenset({"reshape", "squeeze", "broadcast_in_dim"})
 ELEMENTWISE = frozenset(
     {
@@ -47,6 +43,7 @@ class Value:
 
     Attributes:
         bind: Computes it from its inputs and `params`.
+        batch: The batch size of its trace, which divides no other size of the model; 0 if none.
         serial: Grows from inputs to results.
         is_variable: It depends on the model's inputs.
         is_random: It depends on a key, other than through a tensor.
@@ -60,8 +57,10 @@ class Value:
     inputs: tuple["Value", ...] = ()
     params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     bind: Any = None
+    batch: int = 0
 
     def __post_init__(self) -> None:
+        self.batch = max([self.batch, *(each.batch for each in self.inputs)])
         self.serial = next(_serials)
         operands = [each for each in self.inputs if not each.is_tensor]
         self.is_variable: bool = self.op == "input" or any(x.is_variable for x in self.inputs)
@@ -73,23 +72,24 @@ class Value:
         )
 
     @classmethod
-    def constant(cls, array: Any) -> "Value":
+    def constant(cls, array: Any, batch: int = 0) -> "Value":
         if not _is_key(dtype := jnp.result_type(array)):
             array = np.asarray(array, _widened(dtype))
-        return cls("constant", array.shape, array.dtype, (), {"array": array}, lambda array: array)
+        params = {"array": array}
+        return cls("constant", array.shape, array.dtype, (), params, lambda array: array, batch)
 
     @classmethod
     def leaf(cls, path: str, array: Any) -> "Value":
         return cls("leaf", array.shape, _widened(array.dtype), params={"path": path})
 
     @classmethod
-    def input(cls, like: Any) -> "Value":
-        return cls("input", like.shape, _widened(like.dtype))
+    def input(cls, like: Any, batch: int) -> "Value":
+        return cls("input", like.shape, _widened(like.dtype), batch=batch)
 
     def then(self, function: Callable[[jax.Array], jax.Array]) -> "Value":
         """The result of a further JAX function."""
         jaxpr = jax.make_jaxpr(function)(jax.ShapeDtypeStruct(self.shape, self.dtype))
-        return flatten(jaxpr, [self])[0]
+        return flatten(jaxpr, [self], batch=self.batch)[0]
 
     @property
     def size(self) -> int:
@@ -110,7 +110,11 @@ class Value:
 
     @property
     def batch_axes(self) -> list[int]:
-        return [axis for axis, size in enumerate(self.shape) if size and size % BATCH == 0]
+        return [axis for axis, size in enumerate(self.shape) if _holds(size, self.batch)]
+
+    def shape_at(self, batch: int) -> tuple[int, ...]:
+        """Its shape at another batch size."""
+        return _resized("shape", self.shape, self.batch, batch)
 
     @property
     def tensors(self) -> list["Value"]:
@@ -123,31 +127,35 @@ class Value:
 
 
 def ancestors(
-    values: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False
+    values: Iterable[Value],
+    stop: Callable[[Value], bool] = lambda _: False,
+    inputs_of: Callable[[Value], Iterable[Value]] = lambda value: value.inputs,
 ) -> list[Value]:
     """`values` and all that they depend on, inputs first; it does not look behind a `stop`."""
     found, pending = set(), list(values)
     while pending:
         if (value := pending.pop()) not in found:
             found.add(value)
-            pending.extend(() if stop(value) else value.inputs)
+            pending.extend(() if stop(value) else inputs_of(value))
     return sorted(found, key=lambda value: value.serial)
 
 
-def flatten(jaxpr: Any, arguments: Sequence[Value], gradients: bool = True) -> list[Value]:
+def flatten(
+    jaxpr: Any, arguments: Sequence[Value], gradients: bool = True, batch: int = 0
+) -> list[Value]:
     """The results of a jaxpr, with calls inlined and every float type made float32.
 
     With `gradients`, an elementwise function keeps a custom derivative.
     """
-    apply = functools.partial(_results, gradients=gradients)
-    return jaxprs.interpret(jaxpr, arguments, apply, Value.constant)
+    apply = functools.partial(_results, gradients=gradients, batch=batch)
+    return jaxprs.interpret(jaxpr, arguments, apply, functools.partial(Value.constant, batch=batch))
 
 
-def _results(equation: Any, inputs: list[Value], gradients: bool) -> list[Value]:
+def _results(equation: Any, inputs: list[Value], gradients: bool, batch: int) -> list[Value]:
     primitive, op = equation.primitive, equation.primitive.name
     if op in _CALLS:
         body = equation.params.get("call_jaxpr") or equation.params["jaxpr"]
-        results = flatten(body, inputs, gradients)
+        results = flatten(body, inputs, gradients, batch)
         is_custom = gradients and op in _CUSTOM_CALLS
         return _keep_gradient(equation, inputs, results) if is_custom else results
     types = [(tuple(each.aval.shape), _widened(each.aval.dtype)) for each in equation.outvars]
@@ -166,7 +174,9 @@ def _results(equation: Any, inputs: list[Value], gradients: bool) -> list[Value]
             return lambda *args, **params: primitive.bind(*args, **params)[index]
         return primitive.bind
 
-    return [Value(op, *each, tuple(inputs), params, binder(n)) for n, each in enumerate(types)]
+    return [
+        Value(op, *each, tuple(inputs), params, binder(n), batch) for n, each in enumerate(types)
+    ]
 
 
 def _keep_gradient(equation: Any, inputs: list[Value], results: list[Value]) -> list[Value]:
@@ -188,7 +198,9 @@ def _keep_gradient(equation: Any, inputs: list[Value], results: list[Value]) -> 
     if not is_elementwise(y):
         return results
     types = [jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype) for each in equation.invars]
-    (slope,) = flatten(jax.make_jaxpr(jax.grad(total, inputs.index(x)))(*types), inputs, False)
+    (slope,) = flatten(
+        jax.make_jaxpr(jax.grad(total, inputs.index(x)))(*types), inputs, False, x.batch
+    )
     if not is_elementwise(slope):
         return results
     return [Value("with_slope", y.shape, y.dtype, (y, x, slope), {}, _with_slope)]
@@ -226,13 +238,21 @@ class Program:
     def leaves(self) -> set[str]:
         return {value.params["path"] for value in self.body if value.op == "leaf"}
 
-    def __call__(self, *arrays: Any, batch: Any = BATCH) -> Any:
-        """Runs it at another batch size."""
+    def __call__(self, *arrays: Any, batch: Any = 1) -> Any:
+        """Runs it at any batch size."""
         known = dict(zip(self.arguments, arrays, strict=True))
         for value in self.body:
-            params = {name: _resized(name, param, batch) for name, param in value.params.items()}
+            params = {
+                name: _resized(name, param, value.batch, batch)
+                for name, param in value.params.items()
+            }
             known[value] = value.bind(*(known[each] for each in value.inputs), **params)
         return known[self.result]
+
+    def evaluate(self, *arrays: np.ndarray, batch: int = 1) -> np.ndarray:
+        """Runs it now, even inside a trace."""
+        with jax.ensure_compile_time_eval():
+            return np.asarray(self(*arrays, batch=batch))
 
     def elementwise(self, *arrays: Any) -> jax.Array:
         """Runs a program of elementwise operations on arrays of any one shape."""
@@ -251,20 +271,27 @@ class Program:
         return jnp.asarray(known[self.result], jnp.float32)
 
 
-def at_batch(sizes: Iterable[Any], batch: Any) -> tuple[Any, ...]:
-    """A traced shape at another batch size."""
-    return tuple(n // BATCH * batch if n and n % BATCH == 0 else n for n in sizes)
+def _holds(size: int, batch: int) -> bool:
+    return bool(size and batch and size % batch == 0)
 
 
-def _resized(name: str, param: Any, batch: Any) -> Any:
-    if name in _SIZES:
-        return at_batch(param, batch)
+def _resized(name: str, param: Any, traced: int, batch: Any) -> Any:
+    """A parameter from a trace at batch size `traced`, for another batch size."""
+    if name in _SIZES and isinstance(param, tuple):
+        return tuple(n // traced * batch if _holds(n, traced) else n for n in param)
+    if name == "length":
+        return _resized("shape", (param,), traced, batch)[0]
     if name == "branches":
-        return tuple(_resized("", branch, batch) for branch in param)
+        return tuple(_resized("", branch, traced, batch) for branch in param)
+    if name == "array" and isinstance(param, np.ndarray):
+        # A constant is the same for every example.
+        first = tuple(slice(1 if _holds(n, traced) else None) for n in param.shape)
+        shape = _resized("shape", param.shape, traced, batch)
+        return param if shape == param.shape else jnp.broadcast_to(param[first], shape)
     if not hasattr(param, "in_avals"):
         return param
     # The body of a loop or a branch.
-    arguments = [Value.input(each) for each in param.in_avals]
-    programs = [Program(arguments, result) for result in flatten(param, arguments)]
-    types = [jax.ShapeDtypeStruct(at_batch(each.shape, batch), each.dtype) for each in arguments]
+    arguments = [Value.input(each, traced) for each in param.in_avals]
+    programs = [Program(arguments, each) for each in flatten(param, arguments, batch=traced)]
+    types = [jax.ShapeDtypeStruct(each.shape_at(batch), each.dtype) for each in arguments]
     return jax.make_jaxpr(lambda *args: [run(*args, batch=batch) for run in programs])(*types)

@@ -2,9 +2,10 @@
 
 import math
 
+import jax
 import numpy as np
 
-from qjax.transforms.reading import probes
+from qjax.transforms.reading import functions
 from qjax.transforms.reading.nodes import (
     Node,
     Norm,
@@ -124,13 +125,16 @@ def _norm(context: Context, x: Value, y: Value, operands: list[Value], width: in
     if not program.ops <= ELEMENTWISE | RESHAPES:
         return None
     if all(part.is_constant for part in parts):
-        vectors = [probes.constant(part).ravel() for part in parts]
-        # A large input keeps the offset's rounding out of the gain.
-        offset, far = (probes.probe(program, np.full(width, at), *vectors) for at in (0, 2.0**20))
+        vectors = [Program([], part).evaluate().ravel() for part in parts]
+        # Each step is affine in `x`. A large input keeps the offset's rounding out of the gain.
+        with jax.ensure_compile_time_eval():
+            offset, far = (
+                np.asarray(program.elementwise(np.full(width, at), *vectors)) for at in (0, 2.0**20)
+            )
         return Norm(
             {"scale": Value.constant((far - offset) / 2**20), "bias": Value.constant(offset)}
         )
-    if not (found := probes.as_norm(x, y, parts)):
+    if not (found := functions.as_norm(x, y, parts)):
         return None
     roles, epsilon = found
     running = {role: path for role in roles for path in roles[role].leaves & {*context.momenta}}

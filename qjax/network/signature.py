@@ -1,0 +1,43 @@
+"""The pytrees and types in which a frozen network takes its inputs and gives its results."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import PyTreeDef
+
+from qjax.network.graph import Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """How the model that a network was frozen from is called.
+
+    Attributes:
+        arguments: The tuple of its arguments, whose leaves are the network's inputs.
+        dtypes: The type of each leaf in the example.
+        results: What it returns, whose leaves are the network's outputs.
+    """
+
+    arguments: PyTreeDef
+    dtypes: tuple[np.dtype, ...]
+    results: PyTreeDef
+
+    def leaves(self, arguments: tuple[Any, ...]) -> Sequence[Any]:
+        """The inputs, from the model's own arguments or from the leaves themselves."""
+        if self.arguments.num_nodes == self.arguments.num_leaves + 1:
+            return arguments
+        leaves, structure = jax.tree.flatten(arguments)
+        if structure != self.arguments and structure.num_nodes > len(leaves) + 1:
+            raise TypeError(f"the network takes arguments like {self.arguments}, got {structure}")
+        return leaves
+
+    def real_leaves(self, arguments: tuple[Any, ...], inputs: Sequence[Tensor]) -> Sequence[Any]:
+        """`leaves`, with floats for the integers that stand for real values, as pixels do."""
+        leaves = list(self.leaves(arguments))
+        for n, (leaf, dtype, tensor) in enumerate(zip(leaves, self.dtypes, inputs, strict=False)):
+            if dtype.kind in "biu" and tensor.format is None and hasattr(leaf, "astype"):
+                leaves[n] = leaf.astype(np.float32)
+        return leaves
