@@ -48,9 +48,13 @@ class _Binary(Layer):
         return audible(a), audible(b), Grid(scale, out.zero_point, out.format)
 
     def exact(self, run: Run, a: QArray, b: QArray) -> QArray:
-        out = self.out_grid()
-        if limits_ratios(targets.get(self.target), a.grid, b.grid, out):
+        out, target = self.out_grid(), targets.get(self.target)
+        if limits_ratios(target, a.grid, b.grid, out):
             a, b, out = self.within_limits(run, a, b, out)
+        elif target.file == "tflite" and not isinstance(self, Mul):
+            finest = steps.Add.finest_scale(target, a.grid, b.grid, out)
+            scale = namespace(finest, out).where(out.scale > finest, out.scale, 2 * finest)
+            out = Grid(scale, out.zero_point, out.format)
         step = self.build(self.target, a.grid, b.grid, out, activation=self.output.limits)
         return run(step, out, a, b)
 

@@ -16,6 +16,7 @@ from qjax.layers.quantizer import Activation, Quantizer
 from qjax.layers.training import Unrounded
 from qjax.qarray import QArray
 from qjax.steps import versions
+from qjax.targets import UnsupportedError
 
 
 class Quantize(Layer):
@@ -105,7 +106,9 @@ class Move(Layer):
             and self.step.mode == "constant"
             and x.format == BIPOLAR
         ):
-            raise ValueError("a BIPOLAR input has no code for 0 to pad with; see Conv's pad_value")
+            raise UnsupportedError(
+                "a BIPOLAR input has no code for 0 to pad with; see Conv's pad_value"
+            )
         if jnp.size(x.scale) > 1:
             raise ValueError(f"{self.label} needs an input with one scale")
         return run(self._step(x.zero_point), x.grid, x)

@@ -175,7 +175,7 @@ class Linear(Layer):
 
     def _rounded(self, x: QArray, kernel: jax.Array) -> QArray:
         if x.format.bits > 16 or jnp.size(x.scale) > 1:
-            raise ValueError(
+            raise targets.UnsupportedError(
                 f"{self.label} needs an input of at most 16 bits with one scale, got {x.format} "
                 f"with scales of shape {jnp.shape(x.scale)}; give the layer before it activations"
             )

@@ -53,7 +53,9 @@ class Quantizer(nnx.Module):
         runtime, self.limits = targets.get(target), _limits(activation)
         runtime.require(format)
         if format == BIPOLAR and self.limits[0] >= 0:
-            raise ValueError(f"activation={activation!r} would make every BIPOLAR code +1")
+            raise targets.UnsupportedError(
+                f"activation={activation!r} would make every BIPOLAR code +1"
+            )
         if runtime.activations is None and self.limits[0] >= 0 and format.signed:
             format = Int(format.bits, signed=False)
         self.format = format

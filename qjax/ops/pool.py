@@ -19,6 +19,7 @@ from qjax.ops.pool_gradients import max_surrogate, sum_surrogate
 from qjax.ops.quantize import round_float
 from qjax.ops.requantize import ROUNDER, ROUNDER_BITS, check_rounding, round_shift, saturate
 from qjax.qarray import Grid, QArray, with_gradient_of
+from qjax.targets import UnsupportedError
 from qjax.window import Padding, Sizes, Window
 
 
@@ -216,7 +217,7 @@ def _centred_sums(
         high - low if is_traced(zero_point) else max(high - int(zero_point), int(zero_point) - low)
     )
     if window.taps * reach > 2**31 - (window.taps > 1):
-        raise ValueError(
+        raise UnsupportedError(
             f"a sum of {window.taps} values of {bounds} could overflow int32; give x a narrower "
             f"dtype or x_format, or pool in stages"
         )
@@ -250,7 +251,7 @@ def _average(
 ) -> Any:
     taps, bits, offset = window.taps, 8 * x.dtype.itemsize, zero_point.reshape(1)
     if taps << min(bits, 17) >= 2**31:
-        raise ValueError(
+        raise UnsupportedError(
             f"a sum of {taps} values of {x.dtype} could overflow int32; pool in stages"
         )
 

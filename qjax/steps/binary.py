@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from qjax import kernels, targets
-from qjax.arrays import is_traced, on_host
+from qjax.arrays import is_traced, namespace, on_host
 from qjax.formats import INT32, Int
 from qjax.ops.fixed_point import split, times
 from qjax.ops.requantize import round_shift
@@ -54,6 +54,8 @@ class Add(Ruled):
         if subtract and target.elementwise == "mlas":
             raise target.refusal("subtraction")
         grids, add = (a, b, out), _ADD[target.elementwise]
+        if not is_traced(grids) and out.scale <= cls.finest_scale(target, *grids):
+            raise target.refusal(f"a sum of scales {a.scale} and {b.scale} at scale {out.scale}")
         if limits_ratios(target, *grids) and is_traced(grids):
             plane = functools.partial(_xnnpack_plane, target, sign, activation)
             return cls(on_host(plane, *grids), subtract, activation)
@@ -65,6 +67,14 @@ class Add(Ruled):
             if isinstance(rule, Affine) or add is not _add_tflite:
                 return cls(rule, subtract, activation)
         return cls(_ScaledSum.build(target, sign, *grids, activation), subtract, activation)
+
+    @staticmethod
+    def finest_scale(target: Target, a: Grid, b: Grid, out: Grid) -> Any:
+        """TFLite's kernels abort unless the result's scale is above this."""
+        if target.file != "tflite" or limits_ratios(target, a, b, out):
+            return 0
+        larger = namespace(a, b).maximum(a.scale, b.scale)
+        return larger * np.float32(2.0 ** (1 - _headroom(target, a, b, out)))
 
     @classmethod
     def of_integers(cls, *, subtract: bool = False, format: Int = INT32) -> "Add":
@@ -151,7 +161,7 @@ class _ScaledSum(Elementwise):
     def build(
         cls, target: Target, sign: int, a: Grid, b: Grid, out: Grid, activation: Activation
     ) -> "_ScaledSum":
-        headroom = 20 if _in_bytes(target, a, b, out) else 15
+        headroom = _headroom(target, a, b, out)
 
         def ratios(*scales: Any) -> tuple[Any, Any, Any]:
             return _sum_ratios(headroom, *map(np.float32, scales))
@@ -202,6 +212,11 @@ def _checked(target: str | Target, *grids: Grid) -> Target:
 def _in_bytes(target: Target, *grids: Grid) -> bool:
     """Whether the 8-bit arithmetic applies. Only TFLite has another."""
     return target.file != "tflite" or are_bytes(*(grid.format for grid in grids))
+
+
+def _headroom(target: Target, *grids: Grid) -> int:
+    """The bits by which TFLite refines the inputs of a sum."""
+    return 20 if _in_bytes(target, *grids) else 15
 
 
 def limits_ratios(target: Target, *grids: Grid) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from qjax import ops, targets
 from qjax.arrays import namespace, on_host
-from qjax.formats import Format, Int
+from qjax.formats import INT32, Format, Int
 from qjax.qarray import Grid
 from qjax.steps import host
 from qjax.steps.base import Elementwise, Ruled, static
@@ -129,6 +129,9 @@ class Threshold(Elementwise):
 
         `gain` and `offset` are scalars or have one value for each channel.
         """
+
+        if reach >= INT32.max:
+            raise targets.UnsupportedError(f"sums of up to {reach} could overflow int32")
 
         def fold(gain: np.ndarray, offset: np.ndarray, out: Grid) -> tuple[Any, Any]:
             def codes(sums: np.ndarray) -> np.ndarray:

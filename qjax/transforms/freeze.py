@@ -27,7 +27,7 @@ from qjax.transforms.between import (
     varies,
 )
 from qjax.transforms.model import QuantizedModel
-from qjax.transforms.recording import Recording
+from qjax.transforms.traced import TracedModel
 
 
 @standard_promotion
@@ -55,8 +55,8 @@ def freeze(model: Callable[..., Any], *examples: Any) -> Network:
     """
     if len(examples) == 1 and isinstance(examples[0], tuple):
         examples = examples[0]
-    recording, builder = Recording(model, examples), _Builder()
-    traced, structure = recording.at(1)
+    source, builder = TracedModel(model, examples), _Builder()
+    traced, structure = source.at(1)
     inputs = [builder.input(aval) for aval in traced.in_avals]
     results = _walk(traced, inputs, builder.apply)
     outputs = tuple(builder.tensor(value).name for value in results)
@@ -67,8 +67,8 @@ def freeze(model: Callable[..., Any], *examples: Any) -> Network:
         )
     # quantize_model has checked its own.
     if type(model) is not QuantizedModel:
-        recording.require_separate_examples()
-    signature = Signature(jax.tree.structure(examples), recording.dtypes, structure)
+        source.require_separate_examples()
+    signature = Signature(jax.tree.structure(examples), source.dtypes, structure)
     nodes, (target,) = tuple(needed(builder.nodes, outputs)), builder.targets
     return Network(nodes, tuple(builder.inputs.values()), outputs, target, signature)
 

@@ -98,6 +98,16 @@ def test_16_bit_layers_take_long_sums(products, tmp_path):
         assert_runtime_agrees(qjax.freeze(qmodel, x), x, tmp_path)
 
 
+def test_a_faint_16_bit_sum_of_8_bit_tensors_runs(tmp_path):
+    model, x = Net(lambda _, x: jnp.clip(x - x[:, ::-1], 0, 1e-3)), data(64, 8)
+    qmodel = qjax.quantize_model(
+        model, x, **INT8, rules={"*subtract": qjax.Rule(activations=qjax.Int(16))}
+    )
+    qjax.calibrate(qmodel, [x])
+    np.testing.assert_array_equal((network := qjax.freeze(qmodel, x))(x), evaluated(qmodel, x))
+    assert_runtime_agrees(network, x, tmp_path)
+
+
 def test_the_original_is_untouched_and_shares_no_memory():
     model = unsettled(MLP(nnx.Rngs(0)))
     graph, before = nnx.graphdef(model), jax.tree.map(jnp.copy, nnx.state(model))

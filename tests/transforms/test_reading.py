@@ -400,6 +400,26 @@ def test_one_error_names_all_that_cannot_run_in_integers():
     assert named == ["masked", "norm", "prelu", "out_log_softmax"]
 
 
+@pytest.mark.parametrize(
+    ("layer", "shape", "format"),
+    [
+        (lambda: conv(padding=((-1, 0), (0, 0))), X.shape, qjax.Int(8)),
+        (lambda: nnx.Conv(1, 1, (2,) * 4, rngs=nnx.Rngs(0)), (1, 2, 2, 2, 2, 1), qjax.Int(8)),
+        (lambda: nnx.Sequential(conv(), nnx.relu, conv()), X.shape, qjax.BIPOLAR),
+        (
+            lambda: nnx.Sequential(nnx.Linear(999, 4, rngs=nnx.Rngs(0)), nnx.relu),
+            (1, 999),
+            qjax.Int(16),
+        ),
+    ],
+)
+def test_the_limits_of_layers_are_refusals(layer, shape, format):
+    with pytest.raises(UnsupportedError, match="keep_float"):
+        qjax.quantize_model(
+            layer(), data(*shape), **INT8 | {"target": "finn", "activations": format}
+        )
+
+
 def test_rules_keep_them_float():
     names = ["masked", "norm", "prelu", "out_log_softmax"]
     qmodel = convert(unsupported(), rules=dict.fromkeys(names, qjax.Rule(keep_float=True)))

@@ -147,7 +147,9 @@ def _over_windows(kind: str, value: Value, reduction: Value) -> Node | None:
     }
     by_axis = enumerate(zip(*geometry.values(), strict=True))
     takes = channels_last(x, [axis for axis, each in by_axis if each == (1, 1, (0, 0))])
-    if not takes or max(*params["base_dilation"], *params["window_dilation"]) > 1:
+    if not takes or len(takes) not in (3, 4, 5) or np.min(geometry["padding"]) < 0:
+        return None
+    if max(*params["base_dilation"], *params["window_dilation"]) > 1:
         return None
     options = {name: tuple(each[axis] for axis in takes[1:-1]) for name, each in geometry.items()}
     return Node(kind, value, [x], options, takes=takes)

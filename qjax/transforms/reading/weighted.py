@@ -25,6 +25,10 @@ def linear(context: Context, value: Value) -> Node | None:
     read = {"conv_general_dilated": _conv, "dot_general": _dense}.get(product.op)
     if not read or len(product.tensors) != 1 or not (node := read(product)):
         return None
+    if node.kind != "dense" and len(product.shape) not in (3, 4, 5):
+        node.problem = "a convolution without 1 to 3 spatial axes"
+    elif node.kind != "dense" and np.min(node.options["padding"]) < 0:
+        node.problem = "a convolution with negative padding"
     if not is_weight(product.operands[0]):
         node.problem = "a kernel that is computed from its parameters"
     if has_bias:

@@ -23,7 +23,7 @@ _CODES = tuple(map(np.dtype, ("int8", "uint8", "int16", "uint16", "int32")))
 _MOVES = RESHAPES | {"transpose", "slice", "rev"}
 
 
-class Recording:
+class TracedModel:
     """A model in evaluation mode, traced so that each layer is one equation.
 
     An integer input that the model only casts to floats is traced as floats, so that files take it
