@@ -14,6 +14,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.interpreters import batching, mlir
 
 from qjax import jaxprs
+from qjax.explicit import replicated
 
 Result = TypeVar("Result")
 
@@ -57,7 +58,7 @@ def _batch(
     mapped = {
         n: jax.numpy.moveaxis(arrays[n], at, 0) for n, at in enumerate(axes) if at is not None
     }
-    return lax.map(one, mapped), [0] * len(call.results)
+    return lax.map(one, replicated(mapped)), [0] * len(call.results)
 
 
 host_p = Primitive("qjax_host_call")

@@ -83,6 +83,10 @@ def test_layers_and_networks(name, kind, trial):
         return nnx.grad(loss)(model, x), nnx.state(model)
 
     check(evaluate, (state, network, zoo.X), kind, (name, trial), np.testing.assert_array_equal)
+    with jax.set_mesh(mesh := make_mesh(kind)):
+        closed_over, x = nnx.merge(graph, scatter(state, mesh, trial)), scatter(zoo.X, mesh, trial)
+        results = jax.jit(lambda x: closed_over(x))(x), qjax.freeze(closed_over, x)(x)
+    np.testing.assert_array_equal(results, [network(zoo.X)] * 2)
     close = functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-4)
     check(train, (state, zoo.X), kind, (name, trial), close)
 
@@ -125,6 +129,13 @@ def test_eager_and_mapped_calls(name, kind):
             x = scatter(stacked, mesh, name, trial)
             mapped = jax.jit(jax.vmap(lambda x: function(x, *operands[1:])))(x)
         np.testing.assert_array_equal(mapped, [expected] * 2)
+
+
+def test_weights_may_be_mapped_over_a_sharded_axis():
+    x, kernels = cases.X[:2, 0], cases.KERNEL[0]
+    with jax.set_mesh(make_mesh("Explicit")):
+        result = jax.vmap(qjax.ops.dense)(*jax.device_put((x, kernels), jax.P("a")))
+    np.testing.assert_array_equal(result, np.int32(x) @ kernels)
 
 
 @pytest.mark.parametrize("spec", [jax.P("b"), jax.P(("a", "b")), jax.P("b", None, None, "a")])

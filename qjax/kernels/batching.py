@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import batching
 
+from qjax.explicit import replicated
 from qjax.kernels.primitive import Batch, Kernel, kernel_p
 from qjax.promotion import standard_promotion
 
@@ -46,7 +47,7 @@ def _batch(
         folded = run({n: fold(n, batch) for n in {*mapped, *batch.spanning}})
         results = [each.reshape(size, batch.size, *each.shape[1:]) for each in folded]
     else:
-        results = lax.map(run, mapped)
+        results = lax.map(run, replicated(mapped))
     return results, [0] * len(results)
 
 

@@ -118,7 +118,7 @@ class Layer(nnx.Module):
                 )
         inputs = by_batch(inputs)
         if is_recording.value:
-            return record(self, tuple(map(detached, inputs)))
+            return record(replicated(self), tuple(map(detached, inputs)))
         is_frozen = self.use_running_average if use_running_average is None else use_running_average
         if (watcher := watch.current.value) is None:
             return self._advance(inputs, bool(is_frozen))
@@ -194,7 +194,8 @@ def _forward(layer: Layer, inputs: tuple[Any, ...]) -> tuple[QArray, list[jax.Ar
 
 def _with_known_steps(layer: Layer, inputs: tuple[Any, ...]) -> QArray:
     """For a function that closes over a frozen layer: its steps are built once, while tracing."""
-    layer = _copy(layer, True)
+    with jax.core.eval_context():
+        layer = replicated(_copy(layer, True))
     jax.eval_shape(layer.real_of, *inputs)  # It checks the inputs.
     fixed = [QArray(x.codes, x.grid) if isinstance(x, QArray) else detached(x) for x in inputs]
     (result,) = run_steps(lambda run, *xs: [layer.exact(run, *xs)], layer, fixed)

@@ -14,6 +14,7 @@ from qjax.formats import BIPOLAR, INT8, INT32, TERNARY, Format
 from qjax.layers.base import Layer, Run
 from qjax.layers.quantizer import Activation, Quantizer
 from qjax.layers.training import Unrounded
+from qjax.promotion import standard_promotion
 from qjax.qarray import QArray
 from qjax.steps import versions
 from qjax.targets import UnsupportedError
@@ -128,6 +129,7 @@ class Dropout(nnx.Dropout):
         [0.0, 2.0]
     """
 
+    @standard_promotion
     def __call__(self, inputs: Any, **options: Any) -> Any:
         ones = jnp.ones_like(inputs.codes, jnp.float32)
         if (factors := super().__call__(ones, **options)) is ones:

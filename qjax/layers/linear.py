@@ -20,6 +20,7 @@ from qjax.layers.folding import Affine, fold
 from qjax.layers.normalized import Normalized, Rounding, Slope
 from qjax.layers.quantizer import Activation, Quantizer
 from qjax.layers.weights import Budget, quantize_kernel
+from qjax.promotion import standard_promotion
 from qjax.qarray import Grid, QArray, real_values
 
 # Sums of this few products are quicker to compute again than to keep for the backward pass.
@@ -146,6 +147,7 @@ class Linear(Layer):
 
     # The float layer.
 
+    @standard_promotion
     def real(self, x: jax.Array) -> jax.Array:
         return Affine.of(self.bias, self.norm)(self.convolve(x, self.float_kernel(x)))
 

@@ -60,7 +60,9 @@ def evaluate(model: "QuantizedModel", inputs: Arrays) -> Arrays:
 
 def _with_constants(model: "QuantizedModel", inputs: Arrays) -> Arrays:
     """Known weights become constants, so this runs the steps of the frozen network."""
-    return _fused(lambda _: model, [], inputs)
+    with jax.core.eval_context():
+        whole = replicated(model)
+    return _fused(lambda _: whole, [], by_batch(inputs))
 
 
 @WhileUnchanged

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from qjax import layers
+from qjax.explicit import replicated
 from qjax.layers.ranges import outliers
 from qjax.qarray import QArray, real_values
 
@@ -123,7 +124,7 @@ def measure(
         bins = lax.bitcast_convert_type(real, jnp.uint32) >> 16
         counts = jnp.bincount(bins.ravel().astype(jnp.int32), length=_BINS)
     if with_error and isinstance(layer, layers.Linear):
-        error = layer.rounding_error(inputs[0])
+        error = replicated(layer).rounding_error(inputs[0])
         error = error.mean(range(1, error.ndim - 1))
     if isinstance(layer, layers.Concatenate):
         values = [real_values("x", x) for x in inputs]
