@@ -26,8 +26,13 @@ def _tflite(path, batch):
     network = qjax.load(model_path(path), target="litert-reference")
     codes = random_codes(np.random.default_rng(0), network.integer_inputs[0], batch)
     reference = Runtime(write(network), "litert-reference")
+
+    def run(codes):
+        with qjax.portable():
+            return network.run_integer(codes)
+
     return Case(
-        waiting(qjax.portable()(network.run_integer), codes),
+        waiting(run, codes),
         reference.batch(codes)[0][:, 0],
         {"LiteRT reference": lambda: [reference.interpreter.invoke() for _ in range(batch)]},
         macs=network_macs(network, batch),
