@@ -8,10 +8,11 @@ from typing import Any
 import jax
 
 from qjax.kernels import xla_cpu
-from qjax.kernels.cpu import depthwise, elementwise, isa, kernel_gradient, lanewise, rows
+from qjax.kernels.cpu import channelwise, depthwise, elementwise, isa, kernel_gradient, rows
 from qjax.kernels.cpu.blocks import axes_of
 from qjax.kernels.cpu.call import Call
-from qjax.kernels.cpu.direct import Direct, Problem
+from qjax.kernels.cpu.direct import Direct
+from qjax.kernels.cpu.problem import Problem
 from qjax.kernels.cpu.winograd import Winograd
 from qjax.kernels.primitive import Kernel
 from qjax.kernels.program import DTYPES
@@ -49,7 +50,7 @@ def generate(call: Call, kernel: Kernel, operands: Sequence[Any]) -> list[jax.Ar
     if isinstance(source, KernelGradient):
         return kernel_gradient.generate(call, source, axes, *own)
     if isinstance(source, Pool):
-        return lanewise.pool(call, source, axes, x, own[1], program, others)
+        return channelwise.pool(call, source, axes, x, own[1], program, others)
 
     weights = source.constant.array if source.constant else own[1]
     problem = Problem(

@@ -7,14 +7,14 @@ import numpy as np
 
 from qjax.arrays import namespace
 from qjax.formats import reach_of
-from qjax.kernels.cpu import lanewise
+from qjax.kernels.cpu import channelwise
 from qjax.kernels.cpu.blocks import Block, Staging, interleave, offsets, unpacked_order
 from qjax.kernels.cpu.call import Call
-from qjax.kernels.cpu.direct import Problem
+from qjax.kernels.cpu.depthwise_dots import DepthwiseDots
 from qjax.kernels.cpu.encoding import Encoding, largest_sum, weight_range
 from qjax.kernels.cpu.ir import Pointer, Value, Variable, join
 from qjax.kernels.cpu.isa import Dot
-from qjax.kernels.cpu.stacked import Stacked
+from qjax.kernels.cpu.problem import Problem
 from qjax.kernels.cpu.tiles import first_columns
 
 # Sixteen products of a byte and a digit from -8 to 8 fit in 16 bits.
@@ -22,21 +22,23 @@ _BASE, _MOST_PAIRS = 16, 8
 
 
 def generate(call: Call, problem: Problem) -> list[jax.Array]:
-    if plan := min(Stacked.choices(call, problem), key=lambda p: p.schedule(call), default=None):
+    if plan := min(
+        DepthwiseDots.choices(call, problem), key=lambda p: p.schedule(call), default=None
+    ):
         return plan.generate(call)
     byte_pairs = [dot for dot in call.isa.dots if dot.total == np.int16]
     fits = byte_pairs and problem.x.dtype.itemsize == 1 and problem.conv.x_format
-    reducer: lanewise.Reducer
+    reducer: channelwise.Reducer
     if fits and problem.has_byte_weights and problem.channels >= call.isa.vector_bytes:
         reducer = _DigitPairs(call, problem, *byte_pairs)
     else:
         reducer = _tap_by_tap(call, problem)
-    return lanewise.generate(
+    return channelwise.generate(
         call, reducer, problem.axes, problem.program, problem.others, problem.shape
     )
 
 
-def _tap_by_tap(call: Call, problem: Problem) -> lanewise.TapByTap:
+def _tap_by_tap(call: Call, problem: Problem) -> channelwise.TapByTap:
     conv, kernel, bias = problem.conv, problem.kernel, problem.bias
     x, fill = call.input(problem.x), call.input(problem.zero_point).load()
     # Floats have the one fused multiply-add, and hold integers exactly up to 2**24.
@@ -44,7 +46,7 @@ def _tap_by_tap(call: Call, problem: Problem) -> lanewise.TapByTap:
     is_large = reach and largest_sum(conv, kernel, reach) >= 2**24
     dtype, weights = np.dtype("i4" if is_large else "f4"), kernel.reshape(-1, kernel.shape[-1])
     biases = call.input(bias - problem.zero_point * weights.sum(0, dtype=bias.dtype))
-    return lanewise.TapByTap(
+    return channelwise.TapByTap(
         call,
         x,
         fill,

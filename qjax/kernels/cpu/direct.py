@@ -2,100 +2,27 @@
 
 import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
 
 from qjax.kernels.cpu.blocks import Axis, Block, offsets
 from qjax.kernels.cpu.call import CACHE_BYTES, Call, Schedule, crowding
-from qjax.kernels.cpu.encoding import Encoding, weight_range
-from qjax.kernels.cpu.epilogue import SumsEpilogue, cycles_per_element
+from qjax.kernels.cpu.encoding import Encoding
+from qjax.kernels.cpu.epilogue import cycles_per_element
 from qjax.kernels.cpu.ir import Index, Pointer, Value
 from qjax.kernels.cpu.lookup import Lookup
 from qjax.kernels.cpu.nibbles import Nibbles
-from qjax.kernels.cpu.pairs import Pairs
 from qjax.kernels.cpu.panels import Panels
 from qjax.kernels.cpu.popcount import Popcount
+from qjax.kernels.cpu.problem import Problem, refine
+from qjax.kernels.cpu.smmla import Pairs
 from qjax.kernels.cpu.split_lanes import SplitLanes
-from qjax.kernels.program import Program
-from qjax.kernels.sources import Conv
 
 _MOST_PIXELS = 2048
 _SUMS_BYTES = 16_384  # Sums wait in the first-level cache for the epilogue.
-
-
-@dataclasses.dataclass(frozen=True)
-class Problem:
-    """A convolution to generate. `kernel` is a NumPy array if it is known."""
-
-    conv: Conv
-    axes: tuple[Axis, ...]
-    shape: tuple[int, ...]
-    x: Any
-    kernel: Any
-    zero_point: Any
-    bias: Any
-    program: Program
-    others: Sequence[Any]
-
-    @property
-    def channels(self) -> int:
-        return self.kernel.shape[-2] * self.conv.groups
-
-    @property
-    def has_byte_weights(self) -> bool:
-        low, high = weight_range(self.conv)
-        return low >= -128 and high <= 127
-
-    def schedule(
-        self, call: Call, blocks: int, parts: int, work: float, weights: int, others: int
-    ) -> Schedule:
-        """Adds the weights' cost to tasks of `work` cycles that touch `others` other bytes."""
-        # They come from afar on a thread's first task, or on all if they do not stay in its cache.
-        stay = weights / parts + others <= CACHE_BYTES
-        misses = min(1, call.cores / (blocks * parts)) if stay else 1
-        cycles, workers = call.schedule(blocks * parts, work + misses * weights / parts / 40)
-        # XLA packs weights that are not constants again on each call.
-        return Schedule(cycles + (0 if self.conv.constant else 0.5 * weights), workers)
-
-    def panels(self, call: Call, encoding: Encoding, rows: int) -> list[Panels]:
-        choices = Panels.choices(call.isa, encoding, self.conv.groups, self.kernel, rows)
-        return [each for each in choices if not (self.program.packs and each.tile.width % 8)]
-
-    def epilogue(self, call: Call, counts: Sequence[int], widths: Sequence[int]) -> SumsEpilogue:
-        return SumsEpilogue(call, self.program, self.others, self.shape, counts, widths)
-
-    def stage(self, call: Call, block: Block, encoding: Encoding) -> Any:
-        x, zero_point = call.input(self.x), call.input(self.zero_point).load()
-        return encoding.staging(call, block, x, self.x.shape[-1], zero_point, self.conv.is_packed)
-
-
-Plan = TypeVar("Plan", bound=Any)
-
-
-def refine(
-    call: Call,
-    plan: Callable[[Panels, Block, int], Plan],
-    usual: Panels,
-    options: Sequence[Panels],
-    blocks: Iterable[Block],
-) -> Iterator[Plan]:
-    """Every option with the few cuts of the work that suit the `usual` one best."""
-
-    def cuts(panels: Panels, block: Block) -> Iterator[Plan]:
-        most = len(panels.first_features)
-        for parts in sorted({1, *(min(n * call.cores, most) for n in (1, 2, 4))}):
-            yield plan(panels, block, parts)
-
-    rough = sorted((p for b in blocks for p in cuts(usual, b)), key=lambda p: p.schedule(call))
-    # A cut among the threads may suit other panels that divide more evenly.
-    even = (p for p in rough if p.parts == min(call.cores, len(usual.first_features)))
-    for panels, each in itertools.product(options, [*rough[:3], *itertools.islice(even, 1)]):
-        yield plan(panels, each.block, min(each.parts, len(panels.first_features)))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,7 +20,7 @@ from qjax.kernels.cpu.encoding import centred_floats
 from qjax.kernels.cpu.ir import Index, Pointer, Value, Variable
 from qjax.kernels.cpu.isa import FLOAT_DOT
 from qjax.kernels.cpu.tiles import Reduction, Tile, first_columns
-from qjax.kernels.cpu.tiling import Planes, Tiling
+from qjax.kernels.cpu.winograd_transforms import Planes, Tiling
 from qjax.kernels.lanes import divide
 from qjax.kernels.sources import KernelGradient
 

@@ -75,9 +75,9 @@ def accepts(equation: Any) -> bool:
     """XLA is quicker at a transposition that moves single elements, unless it interleaves few."""
     name, params = equation.primitive.name, equation.params
     if name == "transpose":
-        shape, (*_, rows, last) = equation.invars[0].aval.shape, (0, *params["permutation"])
-        final = len(shape) - 1
-        return last == final or (rows == final and shape[last] <= _MOST_INTERLEAVED)
+        shape, order = equation.invars[0].aval.shape, params["permutation"]
+        is_few = order[-2:-1] == (len(shape) - 1,) and shape[order[-1]] <= _MOST_INTERLEAVED
+        return is_few or order[-1:] == (len(shape) - 1,)
     edges = params.get("padding_config", ())
     return name in _MOVES and all(min(low, high) >= 0 == inner for low, high, inner in edges)
 

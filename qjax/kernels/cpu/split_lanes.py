@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class _SplitTile(Tile):
 class SplitLanes(Encoding):
     """A deeper step on fewer features, which wastes fewer lanes and loads."""
 
-    tile = _SplitTile
+    tile: ClassVar[type[Tile]] = _SplitTile
 
     @classmethod
     def choices(cls, isa: InstructionSet, conv: Conv, channels: int) -> Iterator["SplitLanes"]:

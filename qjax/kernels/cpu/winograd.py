@@ -17,12 +17,12 @@ from qjax.arrays import namespace
 from qjax.formats import reach_of
 from qjax.kernels.cpu.blocks import Block
 from qjax.kernels.cpu.call import Call, Schedule, crowding
-from qjax.kernels.cpu.direct import Problem, refine
 from qjax.kernels.cpu.encoding import Encoding, largest_sum, weight_range
 from qjax.kernels.cpu.epilogue import cycles_per_element
 from qjax.kernels.cpu.ir import Value
 from qjax.kernels.cpu.panels import Panels
-from qjax.kernels.cpu.tiling import Planes, Tiling
+from qjax.kernels.cpu.problem import Problem, refine
+from qjax.kernels.cpu.winograd_transforms import Planes, Tiling
 
 _CHUNK_FEATURES = 64
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from qjax import kernels, ops
-from qjax.kernels.cpu import compiler, direct, isa, nibbles, pairs
+from qjax.kernels.cpu import compiler, direct, isa, nibbles, smmla
 from tests import oracles
 from tests.kernels.cpu.test_sources import INT8, UINT8, check_conv
 
@@ -47,7 +47,7 @@ def steps(monkeypatch):
     ids=["one pixel", "three channels", "groups", "merged groups", "three features"],
 )
 def test_smmla_on_odd_shapes(rng, monkeypatch, steps, x_shape, kernel_shape):
-    monkeypatch.setattr(pairs.Pairs.tile, "cycles", lambda tile, *sizes: -1e6 * tile.rows)
+    monkeypatch.setattr(smmla.Pairs.tile, "cycles", lambda tile, *sizes: -1e6 * tile.rows)
     x, kernel = oracles.codes(rng, UINT8, x_shape), oracles.codes(rng, INT8, kernel_shape)
     check_conv(x, kernel, 1, 1, UINT8, INT8)
     assert steps == [isa.SMMLA]
