@@ -81,8 +81,8 @@ def test_a_layer_has_the_float_layers_second_derivatives(is_training):
         assert_near(actual, expected, 0.05)
 
 
-@pytest.mark.parametrize("name", usual(zoo.MODELS))
-@pytest.mark.parametrize("is_training", [False, True])
+@pytest.mark.parametrize("name", usual(zoo.MODELS, "converted"))
+@pytest.mark.parametrize("is_training", usual([False, True], False))
 def test_every_mode_agrees_on_layers(name, is_training):
     model = zoo.calibrated(name)
     model.train() if is_training else model.eval()
