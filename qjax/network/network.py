@@ -115,7 +115,9 @@ class Network:
 
     @property
     def _collector(self) -> Callable[[Sequence[jax.Array]], Any]:
-        return self.signature.results.unflatten if self.signature else _one_or_tuple
+        if self.signature is None:
+            return _one_or_tuple
+        return functools.partial(jax.tree.unflatten, self.signature.results)
 
     @functools.cached_property
     def _on_values(self) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """The pytrees and types in which a frozen network takes its inputs and gives its results."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,10 +28,10 @@ class Signature:
 
     def leaves(self, arguments: tuple[Any, ...]) -> Sequence[Any]:
         """The inputs, from the model's own arguments or from the leaves themselves."""
-        if self.arguments.num_nodes == self.arguments.num_leaves + 1:
+        if self.arguments == _flat(len(self.dtypes)):
             return arguments
         leaves, structure = jax.tree.flatten(arguments)
-        if structure != self.arguments and structure.num_nodes > len(leaves) + 1:
+        if structure not in (self.arguments, _flat(len(leaves))):
             raise TypeError(f"the network takes arguments like {self.arguments}, got {structure}")
         return leaves
 
@@ -41,3 +42,8 @@ class Signature:
             if dtype.kind in "biu" and tensor.format is None and hasattr(leaf, "astype"):
                 leaves[n] = leaf.astype(np.float32)
         return leaves
+
+
+@functools.cache
+def _flat(count: int) -> PyTreeDef:
+    return jax.tree.structure((0,) * count)

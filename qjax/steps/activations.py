@@ -42,7 +42,7 @@ def codes(
     is_delegated = kernels == "xnnpack" and is_byte and x.format.dtype == out.format.dtype
     if function in ("identity", "leaky_relu"):
         slopes = np.where(offsets < 0, slope, np.float32(1))
-        if is_delegated and _fits_xnnpack(x, out, slope):
+        if is_delegated and fits_xnnpack(x, out, slope):
             factors = np.rint(x.scale / out.scale * slopes * 256).astype(np.int64)
             return host.shift_up(offsets * factors, 8) + out.zero_point
         return host.scale_twice(offsets, np.float64(x.scale) * slopes / out.scale) + out.zero_point
@@ -97,7 +97,7 @@ def check(target: Target, name: str | None, alpha: float, x: Grid, out: Grid) ->
         raise target.refusal("hard_swish whose input scale is 128 times its output's or more")
     if name == "identity" and target.elementwise == "xnnpack" and out.format.bits <= 8:
         # LiteRT's own kernel rounds ties one way in its vector loop and another in the remainder.
-        is_delegated = x.format.dtype == out.format.dtype and _fits_xnnpack(x, out, 1)
+        is_delegated = x.format.dtype == out.format.dtype and fits_xnnpack(x, out, 1)
         if not is_delegated and x.scale < out.scale:
             raise target.refusal(f"requantizing from scale {x.scale} to {out.scale}")
 
@@ -123,7 +123,7 @@ def _real(function: RealFunction, slope: Any) -> Callable[[np.ndarray], np.ndarr
     return on_numpy(function, np.float32)
 
 
-def _fits_xnnpack(x: Grid, out: Grid, slope: Any) -> bool:
+def fits_xnnpack(x: Grid, out: Grid, slope: Any) -> bool:
     """XNNPACK's multipliers have 8 fraction bits. It leaves other ratios to LiteRT's kernels."""
     ratios = np.abs([x.scale / out.scale, x.scale / out.scale * slope])
     return bool(ratios.min() >= 2**-8 and ratios.max() <= 128)

@@ -6,6 +6,7 @@ divide in float64, as `qjax.steps` does. Devices run both.
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -34,7 +35,7 @@ def rectifier(
 
 
 def _settled(x: Grid, out: Grid, slope: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    x, out = host.typed(x), host.typed(out)
+    x, out, scale = host.typed(x), host.typed(out), np.asarray(out.scale, np.float32)
     offsets = host.codes_of(x.format) - x.zero_point
     ratios = _ratios(x.scale, np.where(offsets < 0, slope, np.float32(1)), out.scale)
     old, new = (
@@ -42,12 +43,12 @@ def _settled(x: Grid, out: Grid, slope: np.ndarray) -> tuple[np.ndarray, np.ndar
         for each in ratios
     )
     if np.array_equal(old, new):
-        return np.asarray(out.scale), slope
-    scale = _first(out.scale, lambda scales: _ratios(x.scale, np.float32(1), scales))
+        return scale, slope
+    scale = _first(scale, lambda scales: _ratios(x.scale, np.float32(1), scales))
     return scale, _first(slope, lambda slopes: _ratios(x.scale, slopes, scale))
 
 
-def _ratios(x: np.ndarray, slope: ArrayLike, out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _ratios(x: Any, slope: Any, out: Any) -> tuple[np.ndarray, np.ndarray]:
     return x * slope / out, np.float64(x) * slope / out
 
 

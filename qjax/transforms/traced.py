@@ -50,7 +50,7 @@ class TracedModel:
         """The trace at a batch size, and the pytree that its results form."""
 
         def call(*leaves: jax.Array) -> Any:
-            results = _evaluating(self._model)(*self._arguments.unflatten(leaves))
+            results = _evaluating(self._model)(*jax.tree.unflatten(self._arguments, leaves))
             real = functools.partial(real_values, "the model's result")
             return jax.tree.map(real, results, is_leaf=lambda node: isinstance(node, QArray))
 

@@ -109,7 +109,12 @@ def test_tflite_requantize(rng, target, formats):
         x, out = random_grids(rng, formats)
         factor = 2.0 ** (min(source.bits, 16) - min(result.bits, 16))
         out = Grid(x.scale if UINT8 in formats else out.scale * factor, out.zero_point, result)
-        expected = run_tflite(target, "QUANTIZE", [Operand(codes, x, True)], codes.shape, out)
+        operands = ([Operand(codes, x, True)], codes.shape, out)
+        if (target, *formats) == ("litert", INT8, INT8):
+            # LiteRT 2.5 changed this QUANTIZE, so files hold the operator that it used to equal.
+            expected = run_tflite(target, "LEAKY_RELU", *operands, "LeakyRelu", alpha=1.0)
+        else:
+            expected = run_tflite(target, "QUANTIZE", *operands)
         assert_same(steps.Requantize.build(target, x, out), [codes], expected)
 
 

@@ -62,6 +62,7 @@ FUNCTIONAL = {
     "pad": (lambda x: jnp.pad(x, ((0, 0), (1, 2), (0, 0), (0, 3))), "Move"),
     "resize": (lambda x: jax.image.resize(x, (len(x), 9, 12, 4), "nearest"), "Move"),
     "repeat": (lambda x: x.repeat(2, 1).repeat(2, 2), "Move"),
+    "flattened repeat": (lambda x: x.repeat(2, 1).reshape(len(x), -1), "Move Move"),
     "transposes that cancel": (lambda x: jnp.tanh(x.swapaxes(0, 3)).swapaxes(0, 3), "Table"),
     "broadcast that transposes": (
         lambda x: lax.broadcast_in_dim(x, (len(x), 6, 4, 6), (0, 1, 3, 2)),
@@ -123,7 +124,7 @@ SPELLINGS = [
     ("sigmoid", lambda x: 0.5 + jnp.tanh(x / 2) / 2),
     ("sigmoid", two_sided_sigmoid),
     ("tanh", lambda x: 2 * nnx.sigmoid(2 * x) - 1),
-    ("tanh", lambda x: (jnp.exp(x) - jnp.exp(-x)) / (jnp.exp(x) + jnp.exp(-x))),
+    ("sigmoid", lambda x: jnp.exp(nnx.log_sigmoid(x))),
     ("silu", lambda x: x / (1 + jnp.exp(-x))),
     ("hard_swish", lambda x: x * jnp.clip(x * 0.166667 + 0.5, 0, 1)),
     ("gelu", lambda x: x * (1 + lax.erf(x / np.sqrt(2))) / 2),
@@ -149,6 +150,7 @@ def test_a_function_is_named_however_it_is_written():
         (lambda x: jnp.where(x < -100, x, nnx.hard_swish(x)), 300),
         (lambda x: jnp.where(jnp.abs(x - 5000) < 3, 0, nnx.relu(x)), 1),
         (lambda x: jnp.where(x == 0, 1, jnp.tanh(x)), 1),
+        (lambda x: (x + 1e8) - 1e8, 100),
         (lambda x: nnx.elu(x) + 1e-7 * x**3, 3000),
     ],
 )
@@ -332,6 +334,11 @@ def test_dropout_keeps_its_place_rate_and_shape():
     assert not np.array_equal(qmodel(X), qmodel(X))
     qmodel.eval()
     np.testing.assert_array_equal(qmodel(X), qmodel(X))
+
+
+def test_rare_dropout_is_dropout():
+    qmodel = qjax.quantize_model(nnx.Sequential(nnx.Dropout(0.001, rngs=nnx.Rngs(0))), X, **INT8)
+    assert qmodel.layers["input_dropout"].rate == 0.001
 
 
 def test_stochastic_depth_is_dropout():

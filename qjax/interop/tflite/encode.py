@@ -1,6 +1,7 @@
 """A `Model` to bytes."""
 
 import dataclasses
+from typing import Any
 
 import flatbuffers
 import numpy as np
@@ -28,7 +29,7 @@ def encode(model: Model) -> bytes:
     tensors = model.tensors
     indices = {tensor: index for index, tensor in enumerate(tensors)}
     codes = list(dict.fromkeys((op.kind, op.version) for op in model.operators))
-    buffers = [schema.BufferT()]
+    buffers: list[Any] = [schema.BufferT()]
 
     def tensor_table(tensor: FileTensor) -> schema.TensorT:
         table = schema.TensorT(

@@ -12,14 +12,14 @@ from qjax.interop.tflite.writing import VERSIONS, Writing, described
 from qjax.network import Tensor
 
 _KINDS = {name: kind for kind, name in TABLES.items()}
-_KINDS |= {"gelu_tanh": "GELU", "identity": "QUANTIZE", "silu": "LOGISTIC"}
+_KINDS |= {"gelu_tanh": "GELU", "silu": "LOGISTIC"}
 
 
 def table(file: Writing, step: steps.Table, x: FileTensor) -> FileTensor:
     """The runtime's own operators if it has them, and else the table itself."""
     kind, is_micro = _KINDS.get(step.function or ""), file.target.name == "tflite-micro"
-    if kind == "QUANTIZE":
-        return _operators(file, step, kind, x)
+    if step.function == "identity":
+        return file.quantized(x)
     is_mixed = x.type != file.out.dtype
     # These only rescale their input, or its gate, so their 16-bit kernels give the same codes.
     may_mix = step.function in ("relu", "relu6", "leaky_relu", *["silu"] * (x.type == "int16"))

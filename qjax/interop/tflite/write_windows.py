@@ -57,6 +57,7 @@ def _conv(file: Writing, step: steps.Linear, x: FileTensor) -> FileTensor:
     groups, shape = step.feature_group_count, image_shape(file.out.shape)
     fields = _sliding(window, padding) | {"fusedActivationFunction": fused(step.activation)}
     fields["dilationHFactor"], fields["dilationWFactor"] = window.dilation
+    options: Any
     if groups > 1 and kernel.shape[2] == 1:
         options = schema.DepthwiseConv2DOptionsT(depthMultiplier=shape[3] // groups, **fields)
         parameters = _parameters(file, step, x, kernel.transpose(2, 0, 1, 3), options, axis=3)

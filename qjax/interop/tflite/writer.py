@@ -74,13 +74,14 @@ def _storable(tensor: Tensor) -> Tensor:
 def _convert(file: Writing, step: steps.Step, x: FileTensor) -> FileTensor:
     if isinstance(step, steps.Dequantize):
         return file.emit("DEQUANTIZE", [x], schema.DequantizeOptionsT())
-    return file.limited(file.emit("QUANTIZE", [x], schema.QuantizeOptionsT()))
+    return file.quantized(x)
 
 
 def _binary(file: Writing, step: steps.Add | steps.Mul, a: FileTensor, b: FileTensor) -> FileTensor:
     if a.type == "int32":
         raise UnsupportedError("its operands are sums, not codes")
-    kind, options = "MUL", schema.MulOptionsT(fused(step.activation))
+    kind = "MUL"
+    options: object = schema.MulOptionsT(fused(step.activation))
     if isinstance(step, steps.Add):
         kind, table = ("SUB", schema.SubOptionsT) if step.subtract else ("ADD", schema.AddOptionsT)
         options = table(fused(step.activation), potScaleInt16=False)

@@ -12,6 +12,7 @@ from qjax.formats import Int
 from qjax.interop.tflite.model import FUSED, FileTensor, Operator
 from qjax.network import Tensor
 from qjax.steps import host
+from qjax.steps.activations import fits_xnnpack
 from qjax.targets import UnsupportedError
 
 # The first version of each operator that takes int8, and int16, with the options that qjax writes.
@@ -112,7 +113,17 @@ class Writing:
             return write(*widened)
         self.out = dataclasses.replace(out, format=Int(16), zero_point=0)
         result, self.out = write(*widened), out
-        return self.limited(self.emit("QUANTIZE", [result], schema.QuantizeOptionsT()))
+        return self.quantized(result)
+
+    def quantized(self, x: FileTensor) -> FileTensor:
+        """Floats or codes as codes on the node's grid."""
+        if self.target.elementwise == "xnnpack" and x.type == self.out.dtype == "int8":
+            # XNNPACK's QUANTIZE has a multiplier of 8 fraction bits until LiteRT 2.4, and a finer
+            # one since. Its LEAKY_RELU has the former in both.
+            multiplier = x.grid.scale / self.out.grid.scale * 256
+            if multiplier % 1 and fits_xnnpack(x.grid, self.out.grid, 1):
+                return self.limited(self.emit("LEAKY_RELU", [x], schema.LeakyReluOptionsT(1.0)))
+        return self.limited(self.emit("QUANTIZE", [x], schema.QuantizeOptionsT()))
 
     def widened(self, x: FileTensor, scale: np.ndarray | None = None) -> FileTensor:
         """The same values in int16, at their own scale unless a finer one is given."""
@@ -170,9 +181,9 @@ class Writing:
         if len(shape) > 4:
             raise UnsupportedError("a slice with a stride may have at most 4 axes")
         to_end = 1 | sum(1 << axis for axis, stop in enumerate(stops) if stop < 0)
-        options = schema.StridedSliceOptionsT(beginMask=1, endMask=to_end)
+        masks = schema.StridedSliceOptionsT(beginMask=1, endMask=to_end)
         inputs = [x, *map(self.constant, (starts, stops, strides))]
-        return self.emit("STRIDED_SLICE", inputs, options, shape=shape, like=x)
+        return self.emit("STRIDED_SLICE", inputs, masks, shape=shape, like=x)
 
     def limited(self, x: FileTensor, activation: steps.Activation = steps.UNBOUNDED) -> FileTensor:
         """Applies what `fused(activation)` and the type's own range leave of the node's limits."""

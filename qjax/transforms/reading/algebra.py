@@ -1,6 +1,6 @@
 """Ratios of polynomials, in a normal form that tells whether two formulas are the same.
 
-A polynomial's factors are variables, exponentials, error functions and roots. Since `exp(a + b)`
+A polynomial's factors are variables, exponentials, logarithms, error functions and roots. Since `exp(a + b)`
 is stored as `exp(a) * exp(b)`, each way to write a sigmoid or a tanh gives an equal ratio.
 """
 
@@ -20,7 +20,7 @@ class UnreadableError(Exception):
 
 
 class Factor(NamedTuple):
-    """A `"variable"` and its name, or else `"exp"`, `"erf"` or `"root"` and its argument."""
+    """A `"variable"` and its name, or else `"exp"`, `"log"`, `"erf"` or `"root"` and its argument."""
 
     kind: str
     argument: Hashable
@@ -94,10 +94,13 @@ class Formula:
 
     def exp(self) -> "Formula":
         terms = self._polynomial()
-        factors = (_power(Factor("exp", each), size) for each, size in terms.items() if each)
+        factors = (_exponential(each, size) for each, size in terms.items() if each)
         if abs(terms.get(ONE, 0)) > 80:
             raise UnreadableError
         return math.prod(factors, start=Formula.of(math.exp(terms.get(ONE, 0))))
+
+    def log(self) -> "Formula":
+        return _power(Factor("log", _key(self._polynomial())), 1)
 
     def erf(self) -> "Formula":
         terms = self._polynomial()
@@ -127,6 +130,14 @@ class Formula:
 
 def _power(factor: Factor, exponent: float) -> Formula:
     return Formula({frozenset({(factor, _rounded(exponent))}): 1.0})
+
+
+def _exponential(monomial: Monomial, size: float) -> Formula:
+    """`exp(size * monomial)`."""
+    match [*monomial]:
+        case [(Factor("log", frozenset() as terms), 1)]:
+            return Formula(dict(terms)) ** size
+    return _power(Factor("exp", monomial), size)
 
 
 def _rounded(number: float) -> float:

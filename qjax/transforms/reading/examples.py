@@ -179,7 +179,7 @@ def _tells_examples_apart(value: Value) -> bool:
 def _working_axes(value: Value, x: Value) -> Sequence[int]:
     """The axes of an input along which an operation moves or combines elements."""
     op, params, every = value.op, value.params, range(len(x.shape))
-    is_first, numbers = x is value.inputs[0], params.get("dimension_numbers")
+    is_first, numbers = x is value.inputs[0], params.get("dimension_numbers", ())
     if op == "reshape" and params.get("dimensions"):
         return every
     if op == "slice":

@@ -56,14 +56,17 @@ def as_clip(program: Program) -> Activation | None:
         end if formula.constant is None else float(np.float32(formula.constant))
         for formula, end in ((formulas[0], -math.inf), (formulas[-1], math.inf))
     )
-    return (low, high) if low < high and _is_same(curve, _clip_curve(low, high)) else None
+    if low >= high or not _is_same(curve, _clip_curve(low, high)):
+        return None
+    return (low, high) if _survives_rounding(curve, _clip_curve(low, high), 1e13, 0) else None
 
 
 def table_options(program: Program) -> dict[str, Any]:
     """An elementwise program as `layers.Table` takes it: by name, if runtimes know it by one."""
     curve = _curve(program.elementwise)
     for name, function in _NAMED.items():
-        if _is_same(curve, _named_curve(function)):
+        known = _named_curve(function)
+        if _is_same(curve, known) and _survives_rounding(curve, known, 80, TOLERANCE):
             return {"function": name}
     if alpha := _negative_slope(curve):
         return {"function": "leaky_relu", "alpha": alpha}
@@ -107,6 +110,19 @@ def _is_same(ours: Curve, theirs: Curve) -> bool:
                 if not np.isclose(a.constant or 0, b.constant or 0, TOLERANCE, margin):
                     return False
     return True
+
+
+def _survives_rounding(ours: Curve, theirs: Curve, reach: float, margin: float) -> bool:
+    """Whether equal formulas are also close in float32, within `±reach`.
+
+    `(x + 1e8) - 1e8` rounds and `sinh(x) / cosh(x)` overflows, so each stays a table of itself.
+    """
+    points = np.float32(np.sinh(np.linspace(-37, 37.01, 4096)) / 613).clip(-reach, reach)
+    with jax.ensure_compile_time_eval():
+        found, known = (
+            [Program([_X], y).elementwise(points) for y in curve] for curve in (ours, theirs)
+        )
+    return all(np.allclose(a, b, TOLERANCE, margin) for a, b in zip(found, known, strict=True))
 
 
 def as_norm(x: Value, y: Value, parts: Sequence[Value]) -> tuple[dict[str, Value], float] | None:

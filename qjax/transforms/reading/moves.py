@@ -46,7 +46,8 @@ def layout(context: Context, value: Value) -> Node | None:
     """Reshapes, transposes, padding with zeros, concatenation and dropout."""
     x, params, order = value.tensors[0], value.params, batch_first(value)
     if value.is_reshape:
-        while x.is_reshape:
+        # The reshape that ends a repeat belongs to the repeat.
+        while x.is_reshape and not selection(context, x):
             x = x.inputs[0]
         if x.shape == value.shape:
             return Node("identity", x, [x])

@@ -15,7 +15,6 @@ import numpy as np
 from qjax.transforms.reading.algebra import (
     ONE,
     TOLERANCE,
-    Factor,
     Formula,
     Polynomial,
     UnreadableError,
@@ -102,25 +101,28 @@ class _Reader:
         return self._of_floats(value, *inputs)
 
     def _of_floats(self, value: Value, x: Formula, *others: Formula) -> Formula:
-        match value.op, *others:
-            case ("max" | "min" as op, y):
-                return x if (self._sign(x - y) > 0) == (op == "max") else y
-            case ("clamp", y, high):
-                y = y if self._sign(y - x) > 0 else x
-                return y if self._sign(y - high) < 0 else high
-            case ("abs" | "sign" as op,):
-                return Formula.of(self._sign(x)) * (x if op == "abs" else _UNIT)
-            case ("floor",):
-                steps = range(-1, 3)
-                reached = [n for n in steps if self._sign(x - Formula.of(n)) >= 0]
-                if 0 < len(reached) < len(steps):
-                    return Formula.of(reached[-1])
-            case ("integer_pow",):
-                return x ** value.params["y"]
-            case ("pow", y) if y.constant is not None:
-                return x**y.constant
-            case (op, *_) if op in _RULES:
-                return _RULES[op](x, *others)
+        op = value.op
+        if op in _RULES:
+            return _RULES[op](x, *others)
+        if op in ("max", "min"):
+            return x if (self._sign(x - others[0]) > 0) == (op == "max") else others[0]
+        if op == "clamp":
+            low, (y, high) = x, others
+            y = y if self._sign(y - low) > 0 else low
+            return y if self._sign(y - high) < 0 else high
+        if op in ("abs", "sign"):
+            return Formula.of(self._sign(x)) * (x if op == "abs" else _UNIT)
+        if op == "integer_pow":
+            return x ** value.params["y"]
+        if op == "pow" and (exponent := others[0].constant) is not None:
+            return x**exponent
+        if op == "pow" and (base := x.constant or 0) > 0:
+            return (others[0] * Formula.of(math.log(base))).exp()
+        if op == "floor":
+            # Only a few steps are read, which is enough for a mask of zeros and ones.
+            reached = [n for n in range(-1, 3) if self._sign(x - Formula.of(n)) >= 0]
+            if reached and reached[-1] < 2:
+                return Formula.of(reached[-1])
         raise UnreadableError
 
     def _sign(self, formula: Formula) -> int:
@@ -134,26 +136,21 @@ class _Reader:
         if not rest or math.isinf(b):
             return int(np.sign(b))
         a = polynomial[term := rest.pop()]
-        match [*term], rest:
-            case [(Factor("variable", Value() as variable), 1)], others if not others:
-                root, slope = -b / a, a
-            case [(Factor("exp", frozenset() as inner), k)], others if not others:
-                if a * b >= 0:
-                    return int(np.sign(a))
-                variable = next((v for v in self.box if {inner} == _own_term(v)), None)
-                root, slope = math.log(-b / a) / k, a * k
-            case _:
-                variable = None
+        if rest or len(term) > 1:
+            raise UnreadableError
+        ((factor, k),) = term
+        if factor.kind == "exp" and a * b >= 0:
+            return int(np.sign(a))
+        inner, root = (
+            (factor.argument, math.log(-b / a) / k) if factor.kind == "exp" else (term, -b / a)
+        )
+        variable = next((v for v in self.box if inner in Formula.variable(v).numerator), None)
         if variable is None:
             raise UnreadableError
         (low, high), margin = self.box[variable], TOLERANCE * abs(root)
         if low < root - margin and root + margin < high:
             raise _Crossing(variable, root)
-        return int(np.sign(slope)) * (1 if root - margin <= low else -1)
-
-
-def _own_term(variable: Value) -> set[object]:
-    return set(Formula.variable(variable).numerator)
+        return int(np.sign(a * k)) * (1 if root - margin <= low else -1)
 
 
 def _logistic(x: Formula) -> Formula:
@@ -174,6 +171,9 @@ _RULES: dict[str, Callable[..., Formula]] = {
     "sqrt": lambda x: x**0.5,
     "rsqrt": lambda x: x**-0.5,
     "exp": Formula.exp,
+    "exp2": lambda x: (x * Formula.of(math.log(2))).exp(),
+    "log": Formula.log,
+    "log1p": lambda x: (x + _UNIT).log(),
     "expm1": lambda x: x.exp() - _UNIT,
     "sinh": lambda x: (x.exp() - (-x).exp()) * Formula.of(0.5),
     "cosh": lambda x: (x.exp() + (-x).exp()) * Formula.of(0.5),

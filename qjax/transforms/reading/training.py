@@ -126,7 +126,11 @@ def _dropout_gain(program: Program) -> float | None:
             return None
         shares[gain] += (box[draw].high - box[draw].low) / (span.high - span.low)
     gains = [gain for gain, share in shares.items() if gain and share]
-    return gains[0] if len(gains) == 1 and abs(shares[gains[0]] - 1 / gains[0]) < 0.01 else None
+    return (
+        gains[0]
+        if len(gains) == 1 and gains[0] > 1 and abs(shares[gains[0]] - 1 / gains[0]) < 0.01
+        else None
+    )
 
 
 def _difference(what: str) -> ValueError:

@@ -66,6 +66,7 @@ def images(target, bits):
     n.linear(x, (4, 3), has_bias=False)
     n.add(steps.MaxPool((3, 3), 2, ((1, 1), (2, 0))), [x])
     n.add(steps.Concatenate(1), [x] * 21)
+    n.add(steps.Requantize.build(target, x.grid, out := n.grid(5.7, 2)), [x], out)
     return n.network()
 
 
