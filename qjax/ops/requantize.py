@@ -193,13 +193,14 @@ def _scale_down(
 
 def _fit_shift(multiplier: Array, shift: Array, rounding: str) -> tuple[Array, ...]:
     """Shifts the operands left until the product has 33 bits to lose, as `_scale_down` needs."""
-    xp, size = namespace(multiplier, shift), abs(multiplier)
+    xp = namespace(multiplier, shift)
+    size = xp.abs(multiplier)
     twice = (shift > 31) & rounding.startswith("double")
     lacking = xp.where(twice, 0, xp.maximum(33 - shift, 0))
     # The multiplier takes what it can. Past that, a sum that would overflow saturates anyway.
     own = xp.minimum(lacking, 31 - np.frexp(size)[1] if xp is np else jax.lax.clz(size) - 1)
     multiplier, left = multiplier << own, xp.minimum(lacking - own, 27)
-    is_large = (shift < 33) & (abs(multiplier) >= 2**30)
+    is_large = (shift < 33) & (xp.abs(multiplier) >= 2**30)
     bound = xp.where(is_large, np.int32(2**30) >> left, 2**31 - 1)
     return ~bound, bound, left, multiplier, shift + lacking - 31, -twice.astype(np.int32)
 
