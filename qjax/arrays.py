@@ -95,9 +95,9 @@ def checked_on_host(check: Callable[..., None], value: Array, *args: Any) -> Arr
 def _call_on_host(function: Callable[..., Result], args: Any, is_check: bool) -> Result:
     leaves, structure = jax.tree.flatten(args)
     if not is_traced(leaves):
-        return function(*structure.unflatten(map(np.asarray, leaves)))
+        return function(*jax.tree.unflatten(structure, map(np.asarray, leaves)))
     leaves = [jax.lax.stop_gradient(x) if is_traced(x) else jnp.asarray(x) for x in leaves]
-    example = function(*structure.unflatten(np.ones(x.shape, x.dtype) for x in leaves))
+    example = function(*jax.tree.unflatten(structure, [np.ones(x.shape, x.dtype) for x in leaves]))
     results, result_structure = jax.tree.flatten(example)
     types = [jax.ShapeDtypeStruct(np.shape(each), np.asarray(each).dtype) for each in results]
 

@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
@@ -55,9 +56,7 @@ def _batch(
     def one(rows: dict[int, jax.Array]) -> list[jax.Array]:
         return call.bind(*(rows.get(n, array) for n, array in enumerate(arrays)))
 
-    mapped = {
-        n: jax.numpy.moveaxis(arrays[n], at, 0) for n, at in enumerate(axes) if at is not None
-    }
+    mapped = {n: jnp.moveaxis(arrays[n], at, 0) for n, at in enumerate(axes) if at is not None}
     return lax.map(one, replicated(mapped)), [0] * len(call.results)
 
 
@@ -139,7 +138,7 @@ def _run_on_host(tasks: Sequence[_Task]) -> None:
     made = [promise for task in tasks for promise in task.outputs]
     own = set(map(id, made))
     given = {id(x): _value(x) for task in tasks for x in task.inputs if id(x) not in own}
-    types = {key: (np.shape(x), jax.numpy.result_type(x)) for key, x in given.items()}
+    types = {key: (np.shape(x), jnp.result_type(x)) for key, x in given.items()}
     # The callback outlives the trace, so it holds no tracer.
     calls = [
         (task.equation.params["call"], list(map(id, task.inputs)), list(map(id, task.outputs)))
@@ -173,5 +172,5 @@ def _host_calls(closed: ClosedJaxpr) -> list[HostCall]:
     return calls
 
 
-def _value(x: object) -> object:
+def _value(x: object) -> Any:
     return x.value if isinstance(x, _Promise) else x

@@ -17,26 +17,27 @@ sequence_p = Primitive("qjax_sequence")
 sequence_p.multiple_results = True
 
 
-def by_example(function: Function) -> Function:
+def by_example(function: Function, shared: int = 0) -> Function:
     """Wraps a function whose arguments and results all have a batch of independent examples.
 
     On a CPU it is traced once, for one example, and a slice of any batch goes through many kernels
     in one call. The kernels run one by one on several devices, under `vmap` or differentiation,
-    and if `function` captures traced arrays.
+    and if `function` captures traced arrays. Pass those as its last `shared` arguments instead.
     """
     traced = jax.jit(lambda *arrays: list(function(*arrays)))
 
     def call(*arrays: jax.Array) -> Sequence[jax.Array]:
-        (batch, *others) = {each.shape[0] for each in arrays} or {0}
+        own = arrays[: len(arrays) - shared]
+        (batch, *others) = {each.shape[0] for each in own} or {0}
         is_plain = isinstance(batch, int) and batch > 0 and not others
         has_mesh = any(not jax.typeof(each).sharding.mesh.empty for each in arrays)
         if not is_plain or has_mesh or jax.default_backend() != "cpu":
             return function(*arrays)
-        examples = (jax.ShapeDtypeStruct((1, *each.shape[1:]), each.dtype) for each in arrays)
-        example = traced.trace(*examples).jaxpr
+        examples = (jax.ShapeDtypeStruct((1, *each.shape[1:]), each.dtype) for each in own)
+        example = traced.trace(*examples, *arrays[len(own) :]).jaxpr
         if is_traced(example.consts) or len(example.in_avals) != len(arrays):
             return function(*arrays)
-        if example.effects or not _grouping().follows_inputs(example):
+        if example.effects or not _grouping().follows_inputs(example, shared):
             return function(*arrays)
         return sequence_p.bind(*arrays, function=function, example=example)
 

@@ -58,11 +58,16 @@ def run_steps(
         with jax.core.eval_context():
             nodes, grids = record()
 
-    @kernels.by_example
-    def run_nodes(*arrays: jax.Array) -> Sequence[jax.Array]:
-        return execute(nodes, dict(zip(feeds, arrays, strict=True)), names)
+    leaves, structure = jax.tree.flatten(nodes)
+    traced = {n: leaf for n, leaf in enumerate(leaves) if is_traced(leaf)}
 
-    results = run_nodes(*map(jnp.asarray, feeds.values()))
+    def run_nodes(*arrays: jax.Array) -> Sequence[jax.Array]:
+        given = dict(zip(traced, arrays[len(feeds) :], strict=True))
+        own = jax.tree.unflatten(structure, (given.get(n, x) for n, x in enumerate(leaves)))
+        return execute(own, dict(zip(feeds, arrays, strict=False)), names)
+
+    arrays = *map(jnp.asarray, feeds.values()), *traced.values()
+    results = kernels.by_example(run_nodes, shared=len(traced))(*arrays)
     return [QArray(x, grid) if grid else x for x, grid in zip(results, grids, strict=True)]
 
 

@@ -126,7 +126,9 @@ def _fused_jvp(
     }
 
     def of_moving(values: dict[int, jax.Array]) -> Arrays:
-        state, inputs = structure.unflatten(values.get(n, leaf) for n, leaf in enumerate(leaves))
+        state, inputs = jax.tree.unflatten(
+            structure, [values.get(n, leaf) for n, leaf in enumerate(leaves)]
+        )
         return _by_layers(restore(state), inputs)[0]
 
     return jax.jvp(of_moving, [{n: leaves[n] for n in moving}], [moving])

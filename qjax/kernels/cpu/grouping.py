@@ -32,24 +32,31 @@ class _Plan:
 _plans: weakref.WeakKeyDictionary[ClosedJaxpr, _Plan] = weakref.WeakKeyDictionary()
 
 
-def follows_inputs(example: ClosedJaxpr) -> bool:
-    """Whether every result depends on the inputs, so that its first axis grows with theirs."""
-    return all(each.is_batched and each.shape for each in _plan(example).results)
+def follows_inputs(example: ClosedJaxpr, shared: int) -> bool:
+    """Whether every result depends on the inputs, so that its first axis grows with theirs.
+
+    The last `shared` inputs serve all examples. This makes the plan that `run` follows.
+    """
+    return all(each.is_batched and each.shape for each in _plan(example, shared).results)
 
 
 def run(*operands: jax.Array, example: ClosedJaxpr) -> list[Array]:
     """The results for a batch. Until the end, each tensor has one more axis for it."""
-    plan, batch = _plan(example), len(operands[0])
-    arrays: Arrays = {tensor: x[:, None] for tensor, x in zip(plan.inputs, operands, strict=True)}
+    plan, batch = _plans[example], len(operands[0])
+    arrays: Arrays = {
+        tensor: x[:, None] if tensor.is_batched else x
+        for tensor, x in zip(plan.inputs, operands, strict=True)
+    }
     for step in plan.steps:
         step.run(arrays, batch)
     return [arrays[y].reshape(batch * y.shape[0], *y.shape[1:]) for y in plan.results]
 
 
-def _plan(example: ClosedJaxpr) -> _Plan:
+def _plan(example: ClosedJaxpr, shared: int) -> _Plan:
     if example not in _plans:
         links: list[Link] = []
-        inputs = [Tensor(each.shape, each.dtype, is_batched=True) for each in example.in_avals]
+        own = len(example.in_avals) - shared
+        inputs = [Tensor(x.shape, x.dtype, n < own) for n, x in enumerate(example.in_avals)]
         results = _flatten(links, example, inputs)
         _plans[example] = _Plan(inputs, _group(links, results), results)
     return _plans[example]
