@@ -169,13 +169,13 @@ class Linear(Layer):
 
     def exact(self, run: Run, x: QArray) -> QArray:
         x, affine = self.padded(run, x), self._corrected()
-        return self._steps(run, x, self._rounded(x, self.float_kernel(x) * affine.signs), affine)
+        return self._steps(run, x, self._rounded(x, affine), affine)
 
     def _corrected(self) -> Affine:
         affine = Affine.of(self.bias, self.norm)
         return affine._replace(offset=affine.offset + lax.stop_gradient(self.correction[...]))
 
-    def _rounded(self, x: QArray, kernel: jax.Array) -> QArray:
+    def _rounded(self, x: QArray, affine: Affine) -> QArray:
         if x.format.bits > 16 or jnp.size(x.scale) > 1:
             raise targets.UnsupportedError(
                 f"{self.label} needs an input of at most 16 bits with one scale, got {x.format} "
@@ -185,7 +185,7 @@ class Linear(Layer):
         zero_point = 0 if self.target == "finn" else x.format.min
         bits = self.accumulator_bits
         budget = None if bits is None else Budget(bits, x.format, zero_point)
-        return quantize_kernel(kernel, self.weights, budget)
+        return quantize_kernel(self.float_kernel(x), self.weights, budget, affine.signs)
 
     def _steps(self, run: Run, x: QArray, kernel: QArray, affine: Affine) -> QArray:
         out = self.out_grid() if self.output else None
@@ -203,21 +203,22 @@ class Linear(Layer):
 
     def forward(self, x: QArray) -> QArray:
         carrier, x, affine = x.dequantize(), self.padded(execute, detached(x)), self._corrected()
-        weights = self.float_kernel(x) * affine.signs
-        kernel = self._rounded(x, weights)
+        weights, kernel = self.float_kernel(x), self._rounded(x, affine)
         sums, kept = self._sums(x, kernel)
         unit = x.scale * kernel.scale
         fixed = (x, kernel.codes / x.scale, x.scale)
         tangent = kernels.quick_surrogate(
-            self._product, self._product_rule, fixed, carrier, weights / kernel.scale
+            self._product,
+            self._product_rule,
+            fixed,
+            carrier,
+            weights * (affine.signs / kernel.scale),
         )
 
         if not self.use_running_average:
             self.is_trained[...] = jnp.ones((), jnp.float32)
         if is_batch := self._uses_batch_statistics():
-            center, variance = normalized.moments(sums)
-            if sums.size:  # An empty batch has no statistics.
-                affine = self._track(center * unit * affine.signs, variance * unit**2)
+            center, affine = self._track(sums, unit)
         else:
             center = (affine.mean - affine.bias) * affine.signs / unit
             tangent -= center
@@ -256,15 +257,16 @@ class Linear(Layer):
         dx, dw = (each - lax.stop_gradient(each) for each in (carrier, weights))
         return self._product_rule(fixed, carrier, weights) + self.convolve(dx / fixed[-1], dw)
 
-    def _track(self, mean: jax.Array, variance: jax.Array) -> Affine:
-        """Moves the running statistics towards a batch's, and returns the norm with the batch's."""
-        affine = Affine.of(self.bias, self.norm)
-        affine = affine._replace(mean=mean + affine.bias, variance=variance)
-        for variable, now in ((self.norm.mean, affine.mean), (self.norm.var, variance)):
-            variable[...] += (1 - self.norm.momentum) * (now - variable[...])
-        # The running mean takes over the error that calibration corrected.
-        self.correction[...] *= self.norm.momentum
-        return affine
+    def _track(self, sums: jax.Array, unit: jax.Array) -> tuple[jax.Array, Affine]:
+        """Moves the running statistics. Returns the sums' mean, and the norm with the batch's."""
+        affine, norm = Affine.of(self.bias, self.norm), self.norm
+        center, affine, new = normalized.track(
+            sums, unit, affine, self.correction[...], norm.momentum
+        )
+        if sums.size:  # An empty batch has no statistics.
+            for variable, value in zip((norm.mean, norm.var, self.correction), new, strict=True):
+                variable[...] = value.astype(variable.dtype)
+        return center, affine
 
     def _sums(self, x: QArray, kernel: QArray) -> tuple[jax.Array, Any]:
         """The sums, and what the backward pass keeps: them, or a pytree that recomputes them."""

@@ -16,6 +16,7 @@ from jax import lax
 
 from qjax import kernels, steps
 from qjax.formats import Format, Int, format_of
+from qjax.layers.folding import Affine
 from qjax.layers.ranges import mapped_axes
 from qjax.ops.requantize import ROUNDER, ROUNDER_BITS, saturate
 from qjax.qarray import Grid, straight_through, with_slope
@@ -50,8 +51,7 @@ class Rounding:
         That is the real values in steps, where those move the codes, and where the sums move them.
         """
         per_step = 1 / grid.scale
-        factor = values.spread * values.gain * per_step
-        shift = values.offset * per_step - values.center * factor
+        factor, shift = _line(*values[1:], per_step)
         low, high = (jnp.reshape(limit * per_step, -1) for limit in self.limits)
         least, most = (
             jnp.reshape(code - grid.zero_point, -1).astype(jnp.float32)
@@ -74,15 +74,60 @@ class Rounding:
         return round_sums
 
 
-def moments(sums: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each feature's mean and variance."""
+# Arithmetic on each feature's numbers goes through `kernels.elementwise`. XLA would compile a
+# kernel for every result and every number of features, which slows a step's first call.
+@kernels.elementwise
+def _line(
+    center: jax.Array, spread: jax.Array, gain: jax.Array, offset: jax.Array, per_step: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The factor and the shift that take sums to real values in steps."""
+    factor = spread * gain * per_step
+    return factor, offset * per_step - center * factor
+
+
+@kernels.elementwise
+def _through_statistics(
+    spread: jax.Array, gain: jax.Array, to_offset: jax.Array, moment: jax.Array, share: jax.Array
+) -> tuple[jax.Array, ...]:
+    """The terms of the sums' gradient under a batch's statistics, and the gain's gradient."""
+    factor, to_gain = spread * gain, moment * spread
+    return factor, to_offset * share * factor, to_gain * spread * share * factor, to_gain
+
+
+class Statistics(NamedTuple):
+    """A norm's mean and variance, and calibration's correction, which the mean takes over."""
+
+    mean: jax.Array
+    variance: jax.Array
+    correction: jax.Array
+
+
+def track(
+    sums: jax.Array, unit: jax.Array, affine: Affine, correction: jax.Array, momentum: float
+) -> tuple[jax.Array, Affine, Statistics]:
+    """The mean of the sums, the norm with the batch's statistics, and the new running ones."""
 
     def powers(sums: jax.Array) -> tuple[Any, Any]:
         real = sums.astype(jnp.float32)
         return (), (real, real * real)
 
-    mean, square = (total / _count(sums) for total in _totals(powers, sums)[1])
-    return mean, jnp.maximum(square - mean * mean, 0)
+    totals, share = _totals(powers, sums)[1], jnp.float32(1 / _count(sums))
+    parts = unit, affine.gain, affine.bias, affine.mean, affine.variance, correction
+    center, mean, variance, *running = _track(
+        *totals, share, *lax.stop_gradient(parts), momentum=momentum
+    )
+    return center, affine._replace(mean=mean, variance=variance), Statistics(*running)
+
+
+@kernels.elementwise
+def _track(
+    total: jax.Array, squares: jax.Array, share: jax.Array, *parts: jax.Array, momentum: float
+) -> tuple[jax.Array, ...]:
+    (unit, gain, bias, *old, correction), center = parts, total * share
+    mean = center * jnp.where(gain < 0, -unit, unit) + bias
+    variance = jnp.maximum(squares * share - center * center, 0) * (unit * unit)
+    running = (a + (1 - momentum) * (b - a) for a, b in zip(old, (mean, variance), strict=True))
+    return center, mean, variance, *running, correction * momentum
 
 
 def round_codes(rounding: Rounding, values: Normalized, grid: Grid) -> jax.Array:
@@ -177,16 +222,19 @@ def _backward(rounding: Rounding, is_batch: bool, saved: Any, gradient: jax.Arra
         return None if is_batch else to_real * factor, (to_real, to_real * centered, to_scale)
 
     to_sums, (to_offset, moment, to_scale) = _totals(first_pass, values.sums, gradient)
+    to_gain = moment * values.spread
     if is_batch:
-        share = factor / _count(values.sums)
-        constant, linear = to_offset * share, moment * share * values.spread**2
+        share = jnp.float32(1 / _count(values.sums))
+        factor, constant, linear, to_gain = _through_statistics(
+            values.spread, values.gain, to_offset, moment, share
+        )
 
         def second_pass(sums: jax.Array, gradient: jax.Array) -> jax.Array:
             to_real, centered, _ = terms(sums, gradient)
             return to_real * factor - (centered * linear + constant)
 
         to_sums = kernels.pointwise(second_pass, values.sums, gradient)
-    to_values = Normalized(None, None, None, moment * values.spread, to_offset)  # type: ignore[arg-type]
+    to_values = Normalized(None, None, None, to_gain, to_offset)  # type: ignore[arg-type]
     return to_sums, to_values, Grid(to_scale.sum(), None, grid.format)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from qjax import steps
+from qjax import kernels, steps
 from qjax.arrays import Array, namespace
 from qjax.formats import BIPOLAR, Format
 
@@ -73,22 +73,20 @@ def mapped_axes(x: Array) -> tuple[str, ...]:
     return tuple(sorted(jax.typeof(x).manual_axis_type.varying))
 
 
-def outliers(peaks: Array, count: ArrayLike, axes: tuple[str, ...] = ()) -> Array:
-    """Which examples stand far above the rest, given the largest size in each.
+def outlier_gap(examples: Array) -> Array:
+    """How many times larger than all others an outlier is. Among few examples chance makes gaps."""
+    return 2 + 64 / namespace(examples).maximum(examples, 1)
 
-    `count` is the number of examples that are not all zeros; `peaks` may be only the largest ones.
-    The gap must be wider among few examples, where chance makes gaps, and for each further outlier.
+
+def are_outliers(found: Array, top: Array, rest: Array, examples: Array) -> Array:
+    """Whether the `found` examples within a gap of the largest size, `top`, are outliers.
+
+    `rest` is the largest size in any other, and `examples` counts all that are not zeros. Each
+    further outlier needs a further gap, so that a rare kind of example keeps its range.
     """
-    xp = namespace(peaks)
-
-    def over_all(reduce: Callable[..., Array], value: Array) -> Array:
-        return reduce(value, axes) if axes else value
-
-    gap, top = 2 + 64 / xp.maximum(count, 1), over_all(lax.pmax, peaks.max(initial=0))
-    is_high = peaks > top / gap
-    found = over_all(lax.psum, is_high.sum(dtype=np.float32))
-    rest = over_all(lax.pmax, xp.where(is_high, 0, peaks).max(initial=0))
-    return is_high & (rest > 0) & (found <= 1 + count / 32) & (rest < top * gap**-found)
+    return (
+        (rest > 0) & (found <= 1 + examples / 32) & (rest < top * outlier_gap(examples) ** -found)
+    )
 
 
 def follow(coding: Coding, old: Range, real: Callable[[], jax.Array], is_blank: ArrayLike) -> Range:
@@ -107,61 +105,88 @@ def _count(batches: jax.Array, is_blank: jax.Array) -> tuple[jax.Array, jax.Arra
     return is_due, jnp.where(is_active, batches + jnp.sign(batches), batches)
 
 
+class _Sizes(NamedTuple):
+    """The largest sizes below and above zero, and the sum and number of those that are not zero."""
+
+    below: jax.Array
+    above: jax.Array
+    total: jax.Array
+    nonzero: jax.Array
+
+    @property
+    def peak(self) -> jax.Array:
+        return lax.max(self.below, self.above)
+
+
+def _reduce(arrays: Sequence[jax.Array], axes: Sequence[int]) -> tuple[jax.Array, ...]:
+    """The maxima of the first two and the sums of the rest, as one kernel for XLA to compile."""
+    return lax.reduce(tuple(arrays), (np.float32(0),) * len(arrays), _combine, axes)
+
+
+def _combine(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+    return *map(lax.max, a[:2], b[:2]), *map(lax.add, a[2:], b[2:])
+
+
 def _update(coding: Coding, old: Range, counted: jax.Array, values: jax.Array) -> Range:
-    values, zero = jnp.atleast_1d(values), np.float32(0)
-    sizes = lax.max(values, zero) if coding.is_one_sided else lax.abs(values)
-    # One reduction of four results is one pass, and one kernel for XLA to compile.
-    statistics = lax.reduce(
-        (values, values, sizes, lax.sign(sizes)),
-        (zero,) * 4,
-        _combine,
-        range(1, values.ndim),
-    )
-    return _move(coding, old, counted, *statistics)
-
-
-def _combine(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-    return lax.min(a[0], b[0]), lax.max(a[1], b[1]), a[2] + b[2], a[3] + b[3]
+    values = jnp.atleast_1d(values)
+    sizes = lax.max(values, np.float32(0)) if coding.is_one_sided else lax.abs(values)
+    by_example = _reduce([lax.neg(values), values, sizes, lax.sign(sizes)], range(1, values.ndim))
+    return _follow_examples(coding, old, counted, _Sizes(*by_example))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _move(
+def _follow_examples(coding: Coding, old: Range, counted: jax.Array, each: _Sizes) -> Range:
+    axes = mapped_axes(each.total)
+
+    def pooled(is_kept: jax.Array) -> tuple[_Sizes, jax.Array]:
+        """The sizes of some examples together, and how many of them are not zeros."""
+        results = _reduce([jnp.where(is_kept, x, 0) for x in (*each, lax.sign(each.peak))], [0])
+        *sums, examples = lax.psum(results[2:], axes)
+        return _Sizes(*lax.pmax(results[:2], axes), *sums), examples
+
+    whole, examples = pooled(jnp.array(True))
+    rest, others = pooled(each.peak <= whole.peak / outlier_gap(examples))
+    is_spoiled = are_outliers(examples - others, whole.peak, rest.peak, examples)
+    operands = jax.tree.map(jnp.ravel, (old, counted, examples, is_spoiled, rest, whole))
+    leaves, structure = jax.tree.flatten(operands)
+    new = kernels.pointwise(lambda *x: _moved(coding, *jax.tree.unflatten(structure, x)), *leaves)
+    return jax.tree.map(jnp.squeeze, new)
+
+
+def _moved(
     coding: Coding,
     old: Range,
     counted: jax.Array,
-    lows: jax.Array,
-    highs: jax.Array,
-    totals: jax.Array,
-    counts: jax.Array,
+    examples: jax.Array,
+    is_spoiled: jax.Array,
+    rest: _Sizes,
+    whole: _Sizes,
 ) -> Range:
-    """Takes each example's extremes, and the sum and the number of its sizes that are not zero."""
-    axes, format, peaks = mapped_axes(lows), coding.format, jnp.maximum(-lows, highs)
-    examples = lax.psum(jnp.sign(peaks).sum(), axes)
-    is_outlier = outliers(peaks, examples, axes)
-    kept = jnp.where(is_outlier[None], 0, jnp.stack([-lows, highs, totals, counts]))
-    extremes, (total, count) = (
-        lax.pmax(kept[:2].max(1, initial=0), axes),
-        lax.psum(kept[2:].sum(1), axes),
+    seen, format = (
+        _Sizes(*map(functools.partial(jnp.where, is_spoiled), rest, whole)),
+        coding.format,
     )
-    mean, ratio = total / jnp.maximum(count, 1), clip_ratio(format, coding.is_one_sided)
+    mean, ratio = seen.total / jnp.maximum(seen.nonzero, 1), clip_ratio(format, coding.is_one_sided)
+
+    def within(top: ArrayLike) -> tuple[jax.Array, jax.Array]:
+        return -jnp.minimum(seen.below, top), jnp.minimum(seen.above, top)
 
     # Below 8 bits there are too few codes to spend on the tails.
-    below, above = extremes if format.bits >= 8 else jnp.minimum(extremes, ratio * mean)
-    scale, zero_point = coding.span(-below, above)
+    scale, zero_point = coding.span(*within(math.inf if format.bits >= 8 else ratio * mean))
 
     # A calibrated range stays until it clips the bulk of the values, or wastes most of its codes.
-    below, above = jnp.minimum(extremes, min(ratio, 5) * mean)
+    bulk = within(min(ratio, 5) * mean)
     low, high = ((code - old.zero_point) * old.scale for code in (format.min, format.max))
-    wanted = coding.span(jnp.minimum(low, -below), jnp.maximum(high, above))[0]
+    wanted = coding.span(jnp.minimum(low, bulk[0]), jnp.maximum(high, bulk[1]))[0]
     is_calibrated, is_new = old.batches < 0, (old.batches == 0) | (old.scale == SILENT_SCALE)
-    is_misfit = (wanted > 2 * old.scale) | (scale < old.scale / 8)
+    is_misfit = (wanted > 2 * old.scale) | (8 * scale < old.scale)
 
     # A batch of one has nothing to compare its example with, so it gets a small say.
     is_lone = ~is_new & (examples < 2)
     scale = jnp.where(is_lone, jnp.minimum(scale, 4 * old.scale), scale)
     restarts = is_new | is_calibrated
     share = jnp.where(restarts, 1, jnp.maximum(1 / (old.batches + 1), 0.25))
-    share = jnp.where(is_lone, jnp.minimum(share, 0.25), share)
+    share = jnp.where(is_lone, 0.25, share)
     moved = Range(
         (1 - share) * old.scale + share * scale,
         (1 - share) * old.zero_point + share * zero_point,
@@ -169,5 +194,6 @@ def _move(
     )
     # Zeros say nothing of a range, but a layer that makes only those must still freeze.
     is_heard = (examples > 0) & (is_new | ~is_calibrated | is_misfit)
-    moves = jnp.isfinite(total + extremes.sum()) & (is_heard | (old.batches == 0))
-    return jax.tree.map(functools.partial(jnp.where, moves), moved, old._replace(batches=counted))
+    is_finite = whole.total + whole.below + whole.above < math.inf
+    moves = is_finite & (is_heard | (old.batches == 0))
+    return Range(*map(functools.partial(jnp.where, moves), moved, old._replace(batches=counted)))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from qjax import kernels, ops
 from qjax.formats import BIPOLAR, Format
@@ -26,8 +27,10 @@ class Budget(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def quantize_kernel(kernel: jax.Array, format: Format, budget: Budget | None = None) -> QArray:
-    """Codes with one scale for each feature, and no carrier."""
+def quantize_kernel(
+    kernel: jax.Array, format: Format, budget: Budget | None = None, signs: ArrayLike = 1.0
+) -> QArray:
+    """The codes of `kernel * signs`, with one scale for each feature and no carrier."""
     kernel = lax.stop_gradient(kernel).astype(jnp.float32)
     sizes = jnp.abs(kernel).reshape(-1, kernel.shape[-1])
     top = jnp.maximum(sizes.max(0), _TINY)
@@ -36,8 +39,9 @@ def quantize_kernel(kernel: jax.Array, format: Format, budget: Budget | None = N
     half_span = format.max if format.bits >= 8 else (format.max - format.min) / 2
     grid = Grid(kernels.multiply(top, jnp.float32(1 / half_span)), 0, format)
     if budget:
-        grid = _coarsened(kernel, grid, budget)
-    return QArray(ops.quantize_codes(kernel, grid), grid)
+        grid = _coarsened(kernel * signs, grid, budget)
+    signs = lax.stop_gradient(signs)
+    return QArray(kernels.pointwise(lambda x: ops.quantize_codes(x * signs, grid), kernel), grid)
 
 
 def _coarsened(kernel: jax.Array, grid: Grid, budget: Budget) -> Grid:

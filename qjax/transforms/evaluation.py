@@ -44,7 +44,7 @@ def evaluate(model: "QuantizedModel", inputs: Arrays) -> Arrays:
     if not all(map(_is_steps, model.layers.values())):
         _require_ranges(model)
         outputs, counts = _by_layers_compiled(model, inputs)
-        for variable, count in zip(variables_of(model, nnx.RngCount), counts, strict=True):
+        for variable, count in zip(_counters(model), counts, strict=True):
             variable[...] = count
         return outputs
     is_eager = eager_context() is not None
@@ -83,13 +83,22 @@ def _is_steps(layer: nnx.Module) -> bool:
     return isinstance(layer, layers.Layer) and not getattr(layer, "is_output", False)
 
 
+def _counters(model: "QuantizedModel") -> list[nnx.Variable]:
+    """Those of the random streams that dropout is drawing from."""
+    dropouts = (
+        layer for _, layer in sorted(model.layers.items()) if isinstance(layer, nnx.Dropout)
+    )
+    active = (layer for layer in dropouts if not layer.deterministic)
+    return [counter for layer in active for counter in variables_of(layer, nnx.RngCount)]
+
+
 def _by_layers(model: "QuantizedModel", inputs: Arrays) -> tuple[Arrays, Arrays]:
     """The outputs, and the counters of dropout's random streams."""
 
     def run() -> tuple[Arrays, Arrays]:
         copy = jax.tree.map(lambda leaf: leaf, model)
         outputs = copy.plan.run(lambda name, *xs: copy.layers[name](*xs), inputs)
-        counts = [variable[...] for variable in variables_of(copy, nnx.RngCount)]
+        counts = [variable[...] for variable in _counters(copy)]
         return [jnp.asarray(real_values("the model's result", each)) for each in outputs], counts
 
     return with_one_host_call(run)

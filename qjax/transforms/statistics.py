@@ -10,7 +10,7 @@ from jax import lax
 
 from qjax import layers
 from qjax.explicit import replicated
-from qjax.layers.ranges import outliers
+from qjax.layers.ranges import are_outliers, outlier_gap
 from qjax.qarray import QArray, real_values
 
 # A value's bin is the top half of its float32, so the bins fit any range, 0.8% wide at most, and
@@ -89,10 +89,14 @@ class Seen(NamedTuple):
     def outliers(self) -> list[int]:
         """The numbers of the few examples that stand far above the rest."""
         rows, found = self.examples, list[int]()
-        while len(more := rows.number[outliers(rows.peak, self.heard)]):
-            if -1 in more or len(found) + len(more) > 1 + self.heard / 16:
+        while len(found) <= self.heard / 16:
+            top = rows.peak.max()
+            is_high = rows.peak > top / outlier_gap(self.heard)
+            high, rows = rows.number[is_high], rows.rows(~is_high)
+            rest = rows.peak.max(initial=0)
+            if -1 in high or not are_outliers(np.float64(len(high)), top, rest, self.heard):
                 break
-            found, rows = [*found, *more], rows.rows(~np.isin(rows.number, more))
+            found.extend(high)
         return found
 
     def without(self, numbers: Sequence[int]) -> Examples:

@@ -29,8 +29,13 @@ def lower(kernel: Kernel, native: bool, *operands: jax.Array) -> list[jax.Array]
 
 
 def _is_small(kernel: Kernel, operands: Sequence[jax.Array]) -> bool:
-    """XLA can fold or fuse work this small, and a call of our own would prevent that."""
-    return not (kernel.source or kernel.program.per_row) and math.prod(kernel.shape(*operands)) < 64
+    """XLA can fold or fuse work this small, and a call of our own would prevent that.
+
+    With several results it would compile a kernel for each, and repeat the work that they share.
+    """
+    shape, program = kernel.shape(*operands), kernel.program
+    is_single = len(program.outputs) == 1 or not shape
+    return not (kernel.source or program.per_row) and is_single and math.prod(shape) < 64
 
 
 def accepts(operands: Sequence[Any]) -> bool:
