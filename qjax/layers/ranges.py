@@ -118,11 +118,6 @@ class _Sizes(NamedTuple):
         return lax.max(self.below, self.above)
 
 
-def _reduce(arrays: Sequence[jax.Array], axes: Sequence[int]) -> tuple[jax.Array, ...]:
-    """The maxima of the first two and the sums of the rest, as one kernel for XLA to compile."""
-    return lax.reduce(tuple(arrays), (np.float32(0),) * len(arrays), _combine, axes)
-
-
 def _combine(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
     return *map(lax.max, a[:2], b[:2]), *map(lax.add, a[2:], b[2:])
 
@@ -130,19 +125,21 @@ def _combine(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array,
 def _update(coding: Coding, old: Range, counted: jax.Array, values: jax.Array) -> Range:
     values = jnp.atleast_1d(values)
     sizes = lax.max(values, np.float32(0)) if coding.is_one_sided else lax.abs(values)
-    by_example = _reduce([lax.neg(values), values, sizes, lax.sign(sizes)], range(1, values.ndim))
+    # One reduction with four results is one pass, and one kernel for XLA to compile.
+    terms = lax.neg(values), values, sizes, lax.sign(sizes)
+    by_example = lax.reduce(terms, (np.float32(0),) * 4, _combine, range(1, values.ndim))
     return _follow_examples(coding, old, counted, _Sizes(*by_example))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _follow_examples(coding: Coding, old: Range, counted: jax.Array, each: _Sizes) -> Range:
-    axes = mapped_axes(each.total)
+    axes, table = mapped_axes(each.total), jnp.stack([*each, lax.sign(each.peak)])
 
     def pooled(is_kept: jax.Array) -> tuple[_Sizes, jax.Array]:
         """The sizes of some examples together, and how many of them are not zeros."""
-        results = _reduce([jnp.where(is_kept, x, 0) for x in (*each, lax.sign(each.peak))], [0])
-        *sums, examples = lax.psum(results[2:], axes)
-        return _Sizes(*lax.pmax(results[:2], axes), *sums), examples
+        rows = jnp.where(is_kept, table, 0)
+        *sums, examples = lax.psum(rows[2:].sum(1), axes)
+        return _Sizes(*lax.pmax(rows[:2].max(1, initial=0), axes), *sums), examples
 
     whole, examples = pooled(jnp.array(True))
     rest, others = pooled(each.peak <= whole.peak / outlier_gap(examples))
