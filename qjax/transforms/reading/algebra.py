@@ -1,7 +1,7 @@
 """Ratios of polynomials, in a normal form that tells whether two formulas are the same.
 
-A polynomial's factors are variables, exponentials, logarithms, error functions and roots. Since `exp(a + b)`
-is stored as `exp(a) * exp(b)`, each way to write a sigmoid or a tanh gives an equal ratio.
+A polynomial's factors are variables, exponentials, logarithms, error functions and roots. Since
+`exp(a + b)` is stored as `exp(a) * exp(b)`, each way to write a sigmoid gives an equal ratio.
 """
 
 import collections
@@ -20,7 +20,7 @@ class UnreadableError(Exception):
 
 
 class Factor(NamedTuple):
-    """A `"variable"` and its name, or else `"exp"`, `"log"`, `"erf"` or `"root"` and its argument."""
+    """A `"variable"` and its name, or `"exp"`, `"log"`, `"erf"` or `"root"` and its argument."""
 
     kind: str
     argument: Hashable

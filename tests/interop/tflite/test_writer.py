@@ -118,7 +118,7 @@ def test_the_runtime_and_the_loaded_file_give_the_networks_codes(build, bits, ta
             np.testing.assert_array_equal(again, ours)
 
 
-@pytest.mark.parametrize(("bits", "other"), [(8, 16), (16, 8), (12, 5)])
+@pytest.mark.parametrize(("bits", "other", "target"), in_turn([(8, 16), (12, 5), (16, 8)]))
 def test_any_step_may_change_the_width(bits, other, target, load, rng):
     n = Net(target, (4, 4, 4), bits)
     same = n.linear(n.x, (4, 4))
