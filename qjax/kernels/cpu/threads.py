@@ -14,9 +14,10 @@ from qjax.kernels.cpu.ir import ADDRESS, INDEX, Code, Pointer, Value, Variable
 
 MOST_WORKERS = 256
 
-# A job is a header and then, for each stage, a count of finished tasks and one of claimed tasks for
-# each worker. Each count has a cache line of its own.
-_OWNERS, _JOINED, _COUNTS, _LINE = 8, 9, 16, 8
+# Word offsets in the shared job: the fields of `Job`, the caller's thread id, a reference count and
+# the number of helpers that have joined. Each stage then has a counter of finished tasks and, for
+# each worker, one of claimed tasks. Each counter has its own cache line, against false sharing.
+_CALLER, _OWNERS, _JOINED, _COUNTS, _LINE = 7, 8, 9, 16, 8
 
 # A thread that has helped waits some microseconds at a mailbox for the next call's job, which is
 # ten times as quick as the pool's queue. A mailbox holds one of these, or a job's address.
@@ -101,6 +102,7 @@ def run_job(code: Code, borrow: Callable[[Pointer, Pointer], Value], job: Job) -
     with code.when(~is_alone):
         for field, value in enumerate(job):
             (shared + field).store(value)
+        (shared + _CALLER).store(code.call("pthread_self", INDEX, 0))
         (shared + _OWNERS).store(job.workers)
         for worker in code.range(1, job.workers):
             is_taken = (mailboxes + worker * _LINE).replace(_WAITING, shared.number)
@@ -113,7 +115,12 @@ def run_job(code: Code, borrow: Callable[[Pointer, Pointer], Value], job: Job) -
 def _define_helper(module: Module, work: Pointer, mailboxes: Pointer) -> Pointer:
     """What a borrowed thread runs. It may start after the call is over, and then finds no task."""
     code = Code(module, "helper", [ADDRESS])
-    mail = Variable(code.parameters[0].number)
+    first = code.parameters[0].to(INDEX)
+    # When its queue is full, the pool runs this inline. The caller would then wait for itself.
+    with code.when(first[_CALLER].equals(code.call("pthread_self", INDEX, 0))):
+        _release(first)
+        code.leave()
+    mail = Variable(first.number)
     for _ in code.repeat(lambda: mail.value > _WAITING):
         shared = Pointer.at(mail.value, INDEX)
         worker = (shared + _JOINED).fetch_add(1) + 1
