@@ -85,8 +85,10 @@ def _is_small_on_device(value: object) -> bool:
 
 def _is_pure(value: object) -> bool:
     """Whether it is a dtype, or a library's function or class that has no state."""
-    if isinstance(value, np.ufunc | np.dtype):
+    if isinstance(value, np.dtype):
         return True
+    if isinstance(value, np.ufunc):  # `np.frompyfunc` makes one of any Python function.
+        return vars(np).get(value.__name__) is value
     if not callable(value):
         return False
     module, name = (str(getattr(value, each, "")) for each in ("__module__", "__qualname__"))

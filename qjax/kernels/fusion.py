@@ -56,7 +56,7 @@ def fuse(source: Source, operands: Sequence[Any], epilogue: Epilogue | None = No
         # An epilogue that changes what it reads must run each time.
         if plan.is_worth_keeping and fingerprint(epilogue) == computed:
             _plans.add(key, plan)
-    return plan(*operands)
+    return plan.with_fresh_results()(*operands)
 
 
 def pointwise(function: Callable[..., Any], *arrays: Any) -> Any:
@@ -135,6 +135,11 @@ class _Plan:
         held = jax.tree.leaves((self.operands, self.results, [each[1] for each in self.postponed]))
         sizes = (getattr(each, "nbytes", 0) for each in held)
         return not self.has_effects and max(sizes, default=0) <= LARGEST_ARRAY_BYTES
+
+    def with_fresh_results(self) -> "_Plan":
+        """Copies the results that are constants, since the caller may donate them."""
+        results = [jnp.copy(each) if isinstance(each, jax.Array) else each for each in self.results]
+        return dataclasses.replace(self, results=results)
 
     def __call__(self, *source_operands: Any) -> Any:
         outputs = self.kernel.bind(*source_operands, *self.operands) if self.kernel else []
@@ -348,5 +353,5 @@ def _known(value: Any) -> Any:
 
 
 def _expand(value: Any, shape: tuple[int, ...]) -> Any:
-    is_ready = isinstance(value, jax.Array) and value.shape == shape
+    is_ready = isinstance(value, (jax.Array, jax.Ref)) and value.shape == shape
     return value if is_ready else jnp.broadcast_to(value, shape)

@@ -21,7 +21,8 @@ class Constant:
 
     def __init__(self, array: Array) -> None:
         self.array = np.array(array, order="C")
-        self._key = (self.array.shape, self.array.dtype, hashlib.sha1(self.array.data).digest())
+        data = self.array.view(np.uint8).data  # The buffer protocol has no bfloat16.
+        self._key = (self.array.shape, self.array.dtype, hashlib.sha1(data).digest())
 
     @classmethod
     def if_compiling(cls, array: Array) -> "Constant | None":

@@ -89,13 +89,14 @@ def test_whatever_an_epilogue_reads_may_change(monkeypatch):
 
     number, vector, scalar = 0, np.zeros(2, np.int32), np.zeros((), np.int32)
     items, holder, module = {"a": [0]}, Holder(), types.ModuleType("settings")
-    counter, stack = iter(range(3)), [2, 1, 0]
+    counter, stack, reference = iter(range(3)), [2, 1, 0], jax.new_ref(jnp.int32(0))
 
     def counting(sums):
         counting.calls += 1
         return sums + counting.calls
 
     counting.calls = -1
+    ufunc = np.frompyfunc(lambda _: number, 1, 1)
     epilogues = [
         lambda s: s + number,
         lambda s: s + vector,
@@ -110,12 +111,14 @@ def test_whatever_an_epilogue_reads_may_change(monkeypatch):
         lambda s: _plus_global(s),
         lambda s: s + next(counter),
         lambda s: s + stack.pop(),
+        lambda s: s + ufunc(0),
+        lambda s: s + reference[...],
         holder.add,
         counting,
     ]
     for number in range(3):
         vector[:] = scalar[...] = items["a"][0] = Holder.value = module.value = number
-        on_device = jnp.full(2, number)
+        on_device, reference[...] = jnp.full(2, number), number
         monkeypatch.setitem(globals(), "OFFSET", number)
         results = [ops.dense(X, KERNEL, epilogue=each) for each in epilogues]
         np.testing.assert_array_equal(results, [SUMS + number] * len(epilogues))
@@ -129,6 +132,20 @@ def test_a_kept_trace_does_not_see_later_changes_to_its_arrays():
     expected = np.asarray(add(offsets))
     offsets[:] = 0
     np.testing.assert_array_equal(add(np.int32([7, 8])), expected)
+
+
+def test_a_constant_result_may_be_donated():
+    scale = jnp.float32([2, 3])
+    for _ in range(3):
+        _, doubled = ops.dense(X, KERNEL, epilogue=lambda sums: (sums, 2 * scale))
+        np.testing.assert_array_equal(doubled, [4, 6])
+        doubled.delete()
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_narrow_float_weights_may_be_closed_over(dtype):
+    x, kernel = X.astype(dtype), jnp.asarray(KERNEL, dtype)
+    np.testing.assert_array_equal(jax.jit(lambda x: ops.dense(x, kernel))(x), SUMS)
 
 
 def test_settings_and_unknown_state_are_not_skipped():
