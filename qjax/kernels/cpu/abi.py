@@ -1,6 +1,6 @@
 """The layout of XLA's FFI structs that handlers assume, checked against jaxlib's `c_api.h`.
 
-A minor version may grow a struct that lies within another, so the version alone does not tell.
+A minor version may grow an embedded struct and move later fields, so each offset is checked.
 """
 
 import functools

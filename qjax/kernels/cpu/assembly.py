@@ -52,7 +52,7 @@ class Function:
     """The instructions of one function. Its values are named `%<prefix><number>`.
 
     Attributes:
-        entry: The instructions that run first, wherever they were asked for.
+        entry: The instructions hoisted to the entry block, such as `alloca`s.
     """
 
     def __init__(self, module: Module, prefix: str = "v") -> None:
@@ -71,13 +71,13 @@ class Function:
         return f"b{self._labels}"
 
     def define(self, name: str, result: str, parameters: Sequence[str]) -> None:
-        """Adds the finished function to its module. `parameters` have their types."""
+        """Adds the finished function to its module. Each parameter is `"<type> <name>"`."""
         linkage = "" if name == "main" else "internal "
         head = f"define {linkage}{result} @{name}({', '.join(parameters)}) nounwind {{"
         self.module.globals[name] = "\n".join([head, *self.entry, *self.lines, "}"])
 
     def outline(self, caller: "Function") -> None:
-        """Defines this as its module's `main`, and has `caller` pass the values of its own."""
+        """Defines this as its module's `main` and calls it, with captured values as arguments."""
         captured: dict[str, str] = {}
         body = _OUTER_VALUE.sub(
             lambda found: captured.setdefault(found[0], f"%p{len(captured)}"), "\n".join(self.lines)

@@ -1,4 +1,4 @@
-"""Cutting a sliding-window op into blocks of pixels, and staging a block's input."""
+"""Cache blocking for sliding windows: blocks of output pixels, and staging a block's input."""
 
 import dataclasses
 import functools
@@ -12,6 +12,7 @@ from qjax.kernels.cpu.call import Call
 from qjax.kernels.cpu.ir import Code, Index, Pointer, Value
 from qjax.window import Window
 
+# The numbers of blocks that an axis may be cut into.
 _SPLITS = {*range(1, 17), *(base << power for base in (5, 6, 7, 8) for power in range(24))}
 
 
@@ -27,6 +28,7 @@ class Axis(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
+        """Whether each output reads just the input at its own position."""
         return (self.outputs, self.taps, self.stride, self.low) == (self.size, 1, 1, 0)
 
     def reach(self, count: int) -> int:
@@ -108,7 +110,7 @@ class Block:
         return [(axis.reach(size) - 1) // skip + 1 for axis, size, skip in sizes]
 
     def origin(self, number: Value, overlap: bool = True) -> list[Value]:
-        """Where a block starts. With `overlap`, the last one steps back to be full."""
+        """Where a block starts. With `overlap`, the last overlaps the one before, to be full."""
         starts = []
         for n, (axis, size) in enumerate(zip(self.axes, self.shape, strict=True)):
             start = number // math.prod(self.grid[n + 1 :]) % self.grid[n] * size
@@ -137,7 +139,7 @@ class Conversion:
 
 
 class Staging:
-    """A block's input, padded and converted, where the inner loops need no bounds checks.
+    """A block's input, padded and converted in scratch, so inner loops need no bounds checks.
 
     Attributes:
         pixel_strides: How far the window moves from one output pixel to the next, on each axis.
@@ -182,7 +184,7 @@ class Staging:
             self.buffer = call.scratch(conversion.fill.dtype, shape[0], self.strides[0])
 
     def stage(self, origin: Sequence[Value]) -> Pointer:
-        """Returns the first tap of the block's first pixel."""
+        """Emits the copy, and returns the address of the first tap of the block's first pixel."""
         axes, sizes = self.block.axes, [axis.size for axis in self.block.axes]
         corner = [start * axis.stride - axis.low for start, axis in zip(origin, axes, strict=True)]
         if self.in_place:
@@ -212,7 +214,7 @@ class Staging:
         return self.buffer
 
     def _fill(self, row: Pointer, start: Index, stop: Index) -> None:
-        """May write past `stop`, into what is written next."""
+        """Writes padding in whole vectors. Later stores overwrite any overrun past `stop`."""
         fill, stride = self.conversion.fill, self.strides[-1]
         for offset in self.code.range(start * stride, stop * stride, fill.lanes):
             (row + offset).store(fill)
@@ -253,10 +255,11 @@ def _ravel(index: Sequence[Value], shape: Sequence[int]) -> Value:
 
 
 def unpacked_order(lanes: int, part: int = 16) -> np.ndarray:
-    """The order in which x86 interleaves: the low half of each 16 bytes, then the high halves."""
+    """The lane order of x86's `punpck`: the low half of each 16 bytes, then the high halves."""
     return np.arange(lanes).reshape(-1, 2, part // 2).swapaxes(0, 1).ravel()
 
 
 def interleave(a: Value, b: Value) -> list[Value]:
+    """`punpckl` and `punpckh` of two vectors; on Arm, `zip1` and `zip2`."""
     order = unpacked_order(a.lanes, 16 // a.dtype.itemsize)[:, None] + [0, a.lanes]
     return [a.shuffle(half.tolist(), b) for half in order.reshape(2, -1)]

@@ -17,7 +17,7 @@ from qjax.kernels.cpu.threads import MOST_WORKERS
 
 _TASK_CYCLES = 300
 _TASKS_PER_WORKER = 8
-CACHE_BYTES = 512 * 1024  # A core's own cache, on the small side.
+CACHE_BYTES = 512 * 1024  # A conservative size for a core's L2 cache.
 
 
 class Schedule(NamedTuple):
@@ -28,7 +28,7 @@ class Schedule(NamedTuple):
 
 
 def crowding(size: float) -> float:
-    """How many times a core's cache would have to double to hold `size` bytes."""
+    """log2 of the factor by which `size` bytes exceed the L2 cache, or 0 if they fit."""
     return math.log2(max(1, size / CACHE_BYTES))
 
 
@@ -42,7 +42,7 @@ class Call:
     Tasks are numbered from zero and may run in any order, on any thread.
 
     Attributes:
-        wake_cycles: What it costs to bring in a thread, so each one must have more than that to do.
+        wake_cycles: The cost of waking a thread, and so the least work worth giving to one.
     """
 
     wake_cycles = 5000
@@ -68,7 +68,7 @@ class Call:
         return self.buffers.to(ADDRESS)[len(self.inputs) + len(self.outputs) - 1].to(dtype)
 
     def scratch(self, dtype: DTypeLike, *shape: int) -> Pointer:
-        """Memory of the running thread's own, which may be overrun by 128 bytes."""
+        """Allocates per-thread scratch memory, followed by 128 spare bytes for overruns."""
         start = self._scratch + self.scratch_bytes
         self.scratch_bytes += (math.prod(shape) * np.dtype(dtype).itemsize + 191) // 64 * 64
         return start.to(dtype)
@@ -77,7 +77,7 @@ class Call:
         """The quickest way to run `tasks` tasks of `cycles` each."""
         cycles += _TASK_CYCLES
         workers = max(1, min(self.cores, tasks, int(tasks * cycles // self.wake_cycles)))
-        # Threads never start or end quite together.
+        # The 0.2 of a task allows for load imbalance.
         shared = (math.ceil(tasks / workers) + 0.2) * cycles + self.wake_cycles / 2
         return min(Schedule(tasks * cycles, 1), Schedule(shared, workers))
 
@@ -91,7 +91,7 @@ class Call:
         """Ends the task's code, and returns how many of the workers have anything to do."""
         self.code.finish()
         if self.scratch_bytes and min(workers, tasks) > 1:
-            # Or one core's prefetcher would keep taking the lines that the next one writes.
+            # Padding, or one core's prefetcher would steal the lines that the next core writes.
             self.scratch_bytes += 8192
         return min(workers, tasks)
 

@@ -1,7 +1,8 @@
-"""Several kernels as one call, which spares each of them XLA's costs for a call and its constants.
+"""Runs several kernels as one FFI call, which saves XLA's overhead for each call and buffer.
 
 With enough examples, each thread takes a slice of the batch through all the kernels, so threads
-meet only at the end and activations stay in their caches. Otherwise they share each kernel in turn.
+synchronize only at the end and activations stay in cache. Otherwise each kernel is parallelized in
+turn, with a barrier after it.
 """
 
 import dataclasses
@@ -22,12 +23,12 @@ from qjax.kernels.cpu.call import CACHE_BYTES, Call, Schedule, crowding
 from qjax.kernels.cpu.ir import ADDRESS, INDEX, Pointer
 from qjax.kernels.sources import Conv
 
-# What a kernel costs when threads share it, and when one thread just calls it.
+# A kernel's overhead when it is parallelized, and when a single thread calls it.
 _SHARED_CYCLES, _STAGE_CYCLES = 3000, 700
-# A slice has a power of this many examples, so that few versions of the code serve all batches.
+# Slice sizes are preferably powers of this, so that a few compiled versions serve all batch sizes.
 _GROWTH = 4
-# Kernels that are cut up for few threads run about as well on one. A long chain, whose code takes
-# long to generate, therefore uses those of a batch of one for its slices too.
+# A kernel planned for a few threads runs about as fast on one. To save compile time, a long chain
+# therefore reuses the kernels of batch size 1 for its one-example slices.
 _FEW_CORES, _LONG_CHAIN = 4, 20
 
 
@@ -36,8 +37,8 @@ class Tensor:
     """A value in the jaxpr of one example.
 
     Attributes:
-        is_batched: Whether each example has its own.
-        constant: Its value, if the jaxpr holds that.
+        is_batched: Whether it differs from one example to the next.
+        constant: Its value, if it is a constant or a literal of the jaxpr.
     """
 
     shape: tuple[int, ...]
@@ -63,7 +64,7 @@ Arrays = dict[Tensor, Array]
 
 @dataclasses.dataclass(eq=False)
 class Link:
-    """An equation. In a chain it is a kernel, a reshape or another move."""
+    """An equation and its tensors. In a chain it is a kernel, a reshape or a strided copy."""
 
     equation: Any
     inputs: Sequence[Tensor]
@@ -90,7 +91,7 @@ class Link:
 class _Stage(Call):
     """A kernel for `size` examples and `cores` threads, which the chain's task calls."""
 
-    wake_cycles = 2000  # The threads are already there.
+    wake_cycles = 2000  # The threads are already spinning.
 
     def __init__(self, link: Link, arrays: Arrays, size: int, cores: int) -> None:
         super().__init__(isa.supported()[0])
@@ -109,6 +110,7 @@ class _Stage(Call):
         self.operands = [*(tensors.get(id(each), each) for each in self.inputs), *link.outputs]
 
     def run(self, tasks: int, workers: int) -> list[Any]:
+        """Records the launch in place of making an FFI call."""
         self.tasks, self.workers = tasks, self.finish(tasks, workers)
         return self.outputs
 
@@ -137,7 +139,7 @@ class Chain:
                 link.run(arrays, batch)
             return
 
-        # A reshape's result lies where its input does.
+        # A reshape's result aliases its input's buffer.
         owners: dict[int, Tensor] = {}
 
         def owner(operand: Any) -> Any:
@@ -165,7 +167,7 @@ Place = tuple[Pointer, int]  # The start of a buffer, and an offset in it.
 def _call_stages(
     call: Call, stages: Sequence[_Stage], places: Sequence[Sequence[Place]], sharers: int
 ) -> None:
-    """Writes the task. It walks tables, so a long chain compiles as quickly as a short one."""
+    """Emits the chain's task from tables, so a long chain compiles as fast as a short one."""
     code, flat = call.code, list(itertools.chain(*places))
     buffers = {start: n for n, start in enumerate(dict.fromkeys(start for start, _ in flat))}
     starts, addresses = code.stack(ADDRESS, len(buffers)), code.stack(ADDRESS, len(flat))
@@ -181,7 +183,7 @@ def _call_stages(
         threads.Stage(first, stage.tasks, min(stage.workers, sharers))
         for first, stage in zip(firsts, stages, strict=False)
     ]
-    # Each thread keeps to the same scratch memory, which its cache then holds.
+    # Each thread reuses one scratch area for all stages, so that it stays in cache.
     share, tasks = max(each.scratch_bytes for each in stages), [each.code.module for each in stages]
     scratch = call.scratch(np.uint8, max(row.workers for row in rows), share)
     runtime.run(call.buffers, threads.Job.of(rows, tasks, addresses, scratch, share))
@@ -196,7 +198,8 @@ def _place(
     batch: int,
 ) -> list[list[Place]]:
     """Declares the buffers, and returns where each stage's operands are for the task's slice."""
-    first = (call.task * size).minimum(batch - size)  # The last slice steps back to be full.
+    # The last slice may overlap the one before. Both then write the same values.
+    first = (call.task * size).minimum(batch - size)
     operands = {id(each): each for own in stages for each in own}
     others = [each for each in operands.values() if not isinstance(each, Tensor)]
     places = _join_constants(call, [each for each in others if not is_traced(each)])
@@ -215,7 +218,7 @@ def _place(
 
 
 def _join_constants(call: Call, arrays: Sequence[Any]) -> dict[int, Place]:
-    """Declares them as one buffer, since XLA spends a quarter of a microsecond a call on each."""
+    """Concatenates constants into one buffer, since each buffer costs XLA 0.25 µs on each call."""
     if not arrays:
         return {}
     parts = [np.asarray(each).tobytes() for each in arrays]
@@ -226,7 +229,7 @@ def _join_constants(call: Call, arrays: Sequence[Any]) -> dict[int, Place]:
 
 
 def _choose_slices(call: Call, links: Sequence[Link], batch: int) -> tuple[int, int, int]:
-    """The examples in a slice, the threads that take slices, and those that share each kernel."""
+    """By a cost model: the slice size, the threads across slices, and those within a kernel."""
     shapes = [each.kernel.shape(*each.inputs) if each.kernel else () for each in links]
     sources = [each.kernel and each.kernel.source for each in links]
     weights = {n: links[n].inputs[1] for n, each in enumerate(sources) if isinstance(each, Conv)}
@@ -247,7 +250,7 @@ def _choose_slices(call: Call, links: Sequence[Link], batch: int) -> tuple[int, 
         return call.schedule(tasks, cycles(size) + streaming + len(links) * _STAGE_CYCLES)
 
     def cost(size: int, cycles: float) -> float:
-        """Another size of slice must be worth compiling."""
+        """Adds a penalty for slice sizes that need their own compilation."""
         return cycles * (1 + (size > 1) * 0.005 * len(links) + 0.1 * (size not in powers))
 
     def sharing(size: int) -> float:
@@ -263,7 +266,7 @@ def _choose_slices(call: Call, links: Sequence[Link], batch: int) -> tuple[int, 
 
 
 def _lay_out(stages: Sequence[Sequence[Tensor]], size: int) -> tuple[dict[Tensor, int], int]:
-    """An offset for each tensor's slice, at the first gap among those still needed, and the end."""
+    """First-fit allocation by live range. Returns each tensor's offset, and the arena's size."""
     last_uses = {tensor: n for n, tensors in enumerate(stages) for tensor in tensors}
     spans: dict[Tensor, tuple[int, int]] = {}
     for n, tensors in enumerate(stages):

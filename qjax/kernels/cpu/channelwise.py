@@ -16,7 +16,7 @@ from qjax.kernels.cpu.ir import Index, Pointer, Value, Variable
 from qjax.kernels.program import Program
 from qjax.kernels.sources import Pool
 
-_TOTALS = 8  # Vectors of running totals: enough to hide a step's latency.
+_TOTALS = 8  # Accumulator registers: enough to hide a step's latency.
 _MOST_UNROLLED_TAPS = 7
 
 
@@ -24,7 +24,7 @@ class Reducer(Protocol):
     """Reduces the windows of a tile: some pixels along the last axis, by some channels."""
 
     def cycles(self, taps: int, channels: int, length: int) -> float:
-        """An estimate for one pixel of a row of `length`."""
+        """The estimated cycles for one pixel of a row of `length` pixels."""
 
     def tile(self, channels: int, length: int) -> tuple[int, int]:
         """The tile's pixels and channels."""
@@ -111,7 +111,7 @@ def pool(
     if source.reducer == "max":
         start = np.iinfo(dtype).min if dtype.kind in "iu" else -np.inf
     elif x.dtype.itemsize == 1 and dtype == np.int32 and source.window.taps <= 128:
-        dtype = np.dtype(np.int16)
+        dtype = np.dtype(np.int16)  # 128 bytes sum within int16, which doubles the lanes.
     step = operations.EMITTERS["max" if source.reducer == "max" else "add"]
     reducer = TapByTap(
         call,
@@ -133,7 +133,7 @@ def generate(
     others: Sequence[Any],
     shape: tuple[int, ...],
 ) -> list[jax.Array]:
-    """The call's first input is the array that the windows slide over."""
+    """Emits the loop nest. The call's first input must be the array that the windows slide over."""
     code, channels, taps = call.code, shape[-1], math.prod(axis.taps for axis in axes)
     finishing = channels * cycles_per_element(program, call.isa.lanes)
 

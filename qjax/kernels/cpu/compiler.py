@@ -49,7 +49,7 @@ def _create_machine(isa: InstructionSet, triple: str) -> llvm.TargetMachine:
     tuning = ["fast-dpwssd"] if triple.startswith("x86") else []
     features = ",".join(f"+{feature}" for feature in (*isa.features, *tuning))
     target = llvm.Target.from_triple(triple)
-    # A module's code and data are mapped apart, in a large process by more than 2 GB.
+    # The large code model: in a big process, code and data may be mapped over 2 GB apart.
     return target.create_target_machine(features=features, opt=2, codemodel="large", jit=True)
 
 
@@ -58,7 +58,7 @@ target_machine = functools.cache(_create_machine)
 
 @functools.cache
 def _engine(isa: InstructionSet) -> llvm.ExecutionEngine:
-    """It links the modules, and takes a target machine for its own."""
+    """The JIT linker. It takes ownership of its target machine, so it gets a separate one."""
     machine = _create_machine(isa, llvm.get_process_triple())
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
 

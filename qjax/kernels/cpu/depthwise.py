@@ -41,7 +41,7 @@ def generate(call: Call, problem: Problem) -> list[jax.Array]:
 def _tap_by_tap(call: Call, problem: Problem) -> channelwise.TapByTap:
     conv, kernel, bias = problem.conv, problem.kernel, problem.bias
     x, fill = call.input(problem.x), call.input(problem.zero_point).load()
-    # Floats have the one fused multiply-add, and hold integers exactly up to 2**24.
+    # Float32 has a fused multiply-add, which int32 lacks, and is exact on integers up to 2**24.
     reach = conv.x_format and reach_of(conv.x_format)
     is_large = reach and largest_sum(conv, kernel, reach) >= 2**24
     dtype, weights = np.dtype("i4" if is_large else "f4"), kernel.reshape(-1, kernel.shape[-1])
@@ -61,7 +61,7 @@ def _tap_by_tap(call: Call, problem: Problem) -> channelwise.TapByTap:
 class _DigitPairs:
     """Multiplies two taps' interleaved bytes by each 4-bit digit of their weights.
 
-    Whole weights would saturate the instruction. A digit's sums stay in 16 bits for a whole round.
+    Whole weights would saturate `vpmaddubsw`. A digit's sums fit 16 bits for a round of 8 pairs.
     """
 
     def __init__(self, call: Call, problem: Problem, dot: Dot) -> None:

@@ -22,14 +22,14 @@ from qjax.kernels.cpu.ir import Pointer, Value
 from qjax.kernels.cpu.problem import Problem
 from qjax.kernels.cpu.tiles import Reduction, Tile, first_columns
 
-_TOTALS = 14  # Enough to hide a step's latency, and few enough to store without a stall.
+_TOTALS = 14  # Accumulators: enough to hide a step's latency, few enough to store without a stall.
 _MOST_UNROLLED = 8
 _MOST_WHOLE = 192  # More channels than this are taken in chunks.
-_SEGMENT = 6144  # The words and sums of a segment stay in the first-level cache.
+_SEGMENT = 6144  # The 32-bit words and sums of a segment, so that they stay in the L1 cache.
 
 
 class _LaneTile(Tile):
-    """Its rows are pixels along an input row, and its vectors are output rows."""
+    """A tile with no broadcast: its rows are pixels of an input row, its vectors output rows."""
 
     def _broadcast(self, x: Pointer) -> Value:
         return x.load(self.lanes).view(self.dot.x)
@@ -161,7 +161,7 @@ class _Segment:
         words: How many words each input pixel has for a channel.
         columns: The steps that a word takes, which are `spacing` pixels apart.
         reach: The input pixels that it reads.
-        size: The channels of the neighbouring pixels that count as one, to fill the lanes.
+        size: `width` times the adjacent pixels that are processed as one, to fill whole vectors.
         firsts: Where vectors start among those channels.
     """
 
@@ -190,15 +190,15 @@ class _Segment:
 
     @property
     def count(self) -> int:
-        """How many times `size` covers it."""
+        """How many runs of `size` channels cover the segment."""
         return math.ceil(self.length * self.width / self.size)
 
     @property
     def plane(self) -> int:
-        """The sums of one output row."""
+        """The number of sums in one output row."""
         return self.count * self.size
 
     @property
     def word_stride(self) -> int:
-        """Vectors may overrun the last pixel."""
+        """The distance between a pixel's words, with room for vectors that overrun a row."""
         return self.reach * self.width + self.size + 64

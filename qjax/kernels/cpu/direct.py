@@ -1,4 +1,4 @@
-"""Convolution as a product of staged pixels and packed weights, with no patches ever copied."""
+"""Direct convolution as an implicit GEMM of staged pixels and packed weights, with no im2col."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ from qjax.kernels.cpu.smmla import Pairs
 from qjax.kernels.cpu.split_lanes import SplitLanes
 
 _MOST_PIXELS = 2048
-_SUMS_BYTES = 16_384  # Sums wait in the first-level cache for the epilogue.
+_SUMS_BYTES = 16_384  # Sums stay in the L1 cache until the epilogue reads them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Direct:
 
     @property
     def stacks(self) -> int:
-        """A task takes a stack of blocks, one for each of the tile's layers."""
+        """The number of stacks. A task takes one: a block for each of the tile's layers."""
         return math.ceil(self.block.count / self.panels.tile.layers)
 
     def schedule(self, call: Call) -> Schedule:
@@ -62,7 +62,7 @@ class Direct:
         finishing = cycles_per_element(problem.program, call.isa.lanes) * problem.shape[-1]
         work = (panels.cycles(pixels, steps) + pixels * finishing) * panels.share(self.parts)
         work *= 1 + 0.05 * crowding(4 * staged)
-        work += panels.bytes(steps) / self.parts / 128  # Each task reads them into the first cache.
+        work += panels.bytes(steps) / self.parts / 128  # Each task loads its weights into L1.
         return problem.schedule(
             call, self.stacks, self.parts, work + staged / 16, panels.bytes(steps), CACHE_BYTES // 2
         )
@@ -76,7 +76,7 @@ class Direct:
         window = [axis.taps for axis in problem.axes]
         runs = offsets([*window[:-1], window[-1] // taps], staging.tap_strides)
         reduction = panels.reduction(code, runs, taps * panels.channels)
-        # With few pixels the weights' bytes set the pace, so they stay narrow until loaded.
+        # With few pixels the kernel is memory-bound, so weights stay int8 and widen on load.
         narrow = (
             tile.dot.weights == np.int16
             and block.pixels <= 2 * tile.rows
@@ -110,6 +110,7 @@ class Direct:
             return block.origin((call.task % self.stacks * tile.layers + layer) % block.count)
 
         def initial(first: Value, feature: Value) -> Pointer | Callable[[Value], Pointer]:
+            """The accumulators' initial value: a bias, which may depend on a pixel's padding."""
             own = bias + feature
             if kinds is None:
                 return own
@@ -143,7 +144,7 @@ class Direct:
 
 
 def _folded_taps(axes: Sequence[Axis], panels: Panels) -> int:
-    """Taps whose inputs lie side by side are one run, so few channels waste no steps."""
+    """How many taps have contiguous inputs. As one run, they fill steps despite few channels."""
     return axes[-1].taps if panels.groups == axes[-1].dilation == 1 else 1
 
 

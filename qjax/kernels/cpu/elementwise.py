@@ -18,7 +18,7 @@ def generate(call: Call, kernel: Kernel, operands: Sequence[Any]) -> list[jax.Ar
     shapes = program.lane_shapes([operand.shape for operand in operands])
     shape = jnp.broadcast_shapes(*shapes)
     axis = max(span_axis(shape, each) for each in shapes)
-    # What a chain computes, such as a gate for each channel, cannot be padded to whole vectors.
+    # A broadcast operand computed inside a chain cannot be padded, so rows are the last axis only.
     if any(isinstance(x, jax.ShapeDtypeStruct) and x.shape != shape for x in operands):
         axis = len(shape) - 1
     rows, length = math.prod(shape[:axis]), math.prod(shape[axis:])
@@ -43,7 +43,7 @@ def generate(call: Call, kernel: Kernel, operands: Sequence[Any]) -> list[jax.Ar
 
 
 class _Spans(Epilogue):
-    """Computes spans of these lengths. Summed outputs go into one row for each of the `tasks`."""
+    """Runs the program on contiguous spans. Each task has its own row of partial sums."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class _Spans(Epilogue):
         axis: int,
         tasks: int,
     ) -> None:
-        # A span's last vector steps back to be full, unless that would add some terms twice.
+        # A span's last vector overlaps the one before, unless a sum would count some terms twice.
         self.steps_back, lanes = not kernel.summed, call.isa.lanes
 
         def cost(width: int) -> float:
@@ -106,5 +106,5 @@ class _Spans(Epilogue):
 
 
 def _sum_period(channels: int, width: int) -> int:
-    """Sums are kept in whole vectors and whole pixels, enough to hide the additions' latency."""
+    """The length of a row of partial sums: whole pixels, and enough vectors to hide latency."""
     return math.lcm(channels, 2 * width)

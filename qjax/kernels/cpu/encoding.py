@@ -1,4 +1,4 @@
-"""The ways in which a convolution's operands can feed an instruction set's multiply steps."""
+"""Encodings: how a convolution's operands are converted for a multiply-accumulate instruction."""
 
 import dataclasses
 import math
@@ -21,11 +21,11 @@ from qjax.window import Window
 
 @dataclasses.dataclass(frozen=True)
 class Encoding:
-    """A step that is exact for the operands once `offset` is taken from the inputs.
+    """A `Dot` that is exact for the operands once `offset` is subtracted from the inputs.
 
     Attributes:
-        reach: The largest size of an input after that.
-        safe_steps: How many steps narrow running sums can take.
+        reach: The largest magnitude of an input after that.
+        safe_steps: How many steps narrow accumulators can take before they may overflow.
         has_zero: Whether a weight can be zero, so that what lies past a run's end adds nothing.
     """
 
@@ -78,7 +78,7 @@ class Encoding:
         return Staging(call, block, x, channels, conversion)
 
     def bias(self, bias: Any, zero_point: Any, kernel: Any) -> Any:
-        """The bias that also makes up for inputs that are off by `zero_point - offset`."""
+        """The bias with the zero-point correction, `(offset - zero_point) * Σ weights`, added."""
         if self.dot is FLOAT_DOT:
             return bias
         return bias + (self.offset - zero_point) * feature_sums(kernel)
@@ -86,7 +86,7 @@ class Encoding:
     def padded_bias(
         self, bias: Any, zero_point: Any, kernel: Any, axes: Sequence[Axis]
     ) -> tuple[Any, np.ndarray | None]:
-        """Rows of biases, and which one each pixel of an example takes if there are several."""
+        """The bias and `None`; or, if it depends on padding, rows of it and each pixel's row."""
         return self.bias(bias, zero_point, kernel), None
 
     def words(self, steps: Sequence[Any], lanes: int, dtype: np.dtype) -> Any:
@@ -122,7 +122,7 @@ def weight_range(conv: Conv) -> tuple[int, int]:
 
 
 def largest_sum(conv: Conv, kernel: Any, reach: int) -> int:
-    """A bound on the size of a sum of inputs no larger than `reach`."""
+    """A bound on `|Σ x * weight|` for `|x| <= reach`."""
     if namespace(kernel) is np:
         sizes = np.abs(kernel.reshape(-1, kernel.shape[-1]).astype(np.int32))
         return reach * int(sizes.sum(0, dtype=np.int64).max())

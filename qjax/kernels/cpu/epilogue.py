@@ -1,4 +1,4 @@
-"""Runs a `Program` on vectors of the result, such as those of a rectangle of sums."""
+"""Emits a `Program` as vector code, on its own or as the epilogue of a tile of sums."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ _SETUP_PASSES = 2  # Loading a column's constants takes as long as this many of 
 
 
 def span_axis(shape: Sequence[int], operand: Sequence[int]) -> int:
-    """The first axis from which on an operand just repeats: it is broadcast, then it is not."""
+    """The first axis from which the operand is periodic: broadcast axes, followed by full ones."""
     own = (1,) * (len(shape) - len(operand)) + tuple(operand)
     axis = len(shape)
     while axis and own[axis - 1] == shape[axis - 1]:
@@ -46,7 +46,7 @@ class _Operand:
 
 
 class Epilogue:
-    """Sees the result as rows, made of its axes from `axis` on, and computes vectors of a row.
+    """Flattens the result's axes from `axis` on into rows, and computes a vector at a time.
 
     Creating one declares the call's outputs, so it comes after the source's inputs.
 
@@ -119,7 +119,7 @@ class Epilogue:
         return (start + (place % period if period < self.row_length else place)).load(lanes)
 
     def evaluate(self, values: dict[int, Value], operands: dict[int, Value], lanes: int) -> None:
-        """Adds to `values` every step that follows from them and these operands."""
+        """Emits each instruction whose inputs are in `values` or `operands`, into `values`."""
         for n, step in enumerate(self.program.instructions):
             if step.operation == "operand":
                 if step.constant in operands:
@@ -157,7 +157,7 @@ class Epilogue:
 
 
 def vector_widths(isa: InstructionSet, program: Program) -> list[int]:
-    """The lanes that a program may run on, from the fewest. A full vector of bytes packs best."""
+    """Candidate vector widths, ascending. Bytes pack best from four int32 registers at a time."""
     steps = program.instructions
     has_bytes = any(step.dtype.itemsize == 1 and step.dtype != bool for step in steps)
     most = isa.lanes * (4 if has_bytes and len(steps) <= 100 else 2)
@@ -165,14 +165,14 @@ def vector_widths(isa: InstructionSet, program: Program) -> list[int]:
 
 
 class SumsEpilogue(Epilogue):
-    """Finishes a source's sums, a vector of features at a time, with their constants in registers.
+    """Runs the program on a source's sums, with each feature's constants hoisted into registers.
 
     Args:
         counts: The numbers of pixels that rectangles will have.
         widths: Their numbers of features.
 
     Attributes:
-        together: How many whole pixels count as one, so that they fill vectors.
+        together: How many adjacent pixels are processed as one, to fill whole vectors.
     """
 
     def __init__(
@@ -204,9 +204,9 @@ class SumsEpilogue(Epilogue):
     def prefetcher(
         self, pixels: Sequence[Value], feature: Value, width: int
     ) -> Callable[[Value], None] | None:
-        """A function that fetches the results' memory for a row, so that it arrives in time.
+        """A function that prefetches a row of the output before the epilogue writes it.
 
-        Rows count from each of `pixels`. Results that the cache holds anyway need none.
+        Rows count from each of `pixels`. It is `None` for outputs that fit the cache.
         """
         features = self.shape[-1]
         if (

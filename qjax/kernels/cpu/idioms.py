@@ -1,4 +1,4 @@
-"""Rewrites the sequences in a `Program` that the CPU does better in another way. LLVM misses them.
+"""Peephole rewrites of a `Program` that LLVM misses: saturating casts and requantization.
 
 The new operations are `saturate`, and those of `requantizing.py`.
 """
@@ -38,7 +38,7 @@ def rewrite(
 
 
 class _Rewriter:
-    """Copies steps from the outputs back, so those that a rewrite leaves unused are dropped."""
+    """Copies instructions from the outputs backwards, which also eliminates dead code."""
 
     def __init__(
         self, isa: InstructionSet, old: Sequence[Instruction], operands: Sequence[Any]
@@ -82,6 +82,7 @@ class _Rewriter:
         return np.asarray(value, np.int64) if isinstance(value, np.ndarray | np.integer) else None
 
     def _saturate(self, n: int) -> int | None:
+        """Rewrites a clip followed by a narrowing cast as `saturate`."""
         dtype, found = self.old[n].dtype, dict[str, int]()
         if dtype.kind not in "iu" or dtype.itemsize == 4:
             return None
@@ -93,6 +94,7 @@ class _Rewriter:
         return self.emit("saturate", dtype, self.copy(found["x"]) if scaled is None else scaled)
 
     def _high_word(self, n: int) -> int | None:
+        """Rewrites `(multiply_q31 >> 1) + offset` as the high word of a 64-bit multiply-add."""
         found: dict[str, int] = {}
         if self.isa.multiply_q31 or not self.match(_HIGH_WORD, n, found):
             return None
@@ -104,7 +106,7 @@ class _Rewriter:
         return self.emit("multiply_high", np.int32, sums, multiplier, odd, *addends)
 
     def _in_floats(self, n: int, limits: np.iinfo) -> int | None:
-        """Step `n` wherever that lies within `limits`, if it scales sums by known constants."""
+        """Rewrites a requantization by constants as two float FMAs, exact within `limits`."""
         for ties_away, pattern in _SCALED.items():
             found: dict[str, int] = {}
             if not self.match(pattern, n, found):

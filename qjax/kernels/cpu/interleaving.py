@@ -47,11 +47,11 @@ def word_taps(axes: tuple[Axis, ...], height: int) -> np.ndarray:
 class Interleaver:
     """Makes the words of a segment, `reach` pixels by `width` channels, from four rows' bytes.
 
-    A window of several rows reads them where they lie, and a row of padding for those outside.
+    A window of several rows reads the input in place, and a row of padding for rows outside it.
 
     Args:
         height: How many output rows the words serve.
-        offset: What to take from each input.
+        offset: What to subtract from each input.
     """
 
     def __init__(
@@ -90,7 +90,7 @@ class Interleaver:
     def interleave(
         self, place: Sequence[Index], feature: Value, word: Value, target: Pointer
     ) -> None:
-        """`place` is that of the segment's first output in the block."""
+        """Writes one word of each pixel. `place` is the segment's first output in the block."""
         code, axes, channels = self.call.code, self.axes, self.channels
         if self.staging:
             first = self.x + dot(place, self.staging.pixel_strides) + feature
@@ -122,7 +122,7 @@ class Interleaver:
         is_whole, lanes = self.width == self.channels, isa.vector_bytes
         sizes = (1, pixels * self.width) if is_whole else (pixels, self.width)
         runs, size, step = map(code.argument, (*sizes, self.channels))
-        # Interleaving works within 16 bytes of a vector, so the words are put in its order first.
+        # `punpck` works within 128-bit lanes, so a permutation beforehand makes up for that.
         order = np.arange(lanes // 4).reshape(4, -1).T.ravel().tolist()
         with code.subroutine():
             for run in code.range(0, runs):

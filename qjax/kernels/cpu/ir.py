@@ -146,7 +146,7 @@ class Value:
         return self.code.emit(f"extractelement {self}, i32 {lane}", self.dtype)
 
     def pinned(self, register: str) -> Any:
-        """The same value, computed here: LLVM's reordering would spill a full register file."""
+        """An empty inline `asm`, as a barrier: LLVM's reordering would cause register spills."""
         return self._derive(f'call {self.type} asm sideeffect "", "={register},0"({self})')
 
     def intrinsic(self, name: str, *others: "Value") -> "Value":
@@ -226,12 +226,12 @@ class Pointer(Value):
             self.code.call("llvm.prefetch.p0", None, 0, self.to(np.uint8) + line, *hints)
 
     def fetch_add(self, amount: Index) -> Value:
-        """Adds atomically, ordering other accesses both ways, and returns the old value."""
+        """Adds atomically, with acquire-release ordering, and returns the old value."""
         addend = self.code.constant(0, self.element).like(amount)
         return self._derive(f"atomicrmw add {self}, {addend} acq_rel", self.element)
 
     def replace(self, old: Index, new: Index) -> Value:
-        """Atomically stores `new` if `old` is there, and returns whether it was."""
+        """Compare-and-swap: stores `new` if the value is `old`, and returns whether it did."""
         zero = self.code.constant(0, self.element)
         outcome = zero._derive(
             f"cmpxchg {self}, {zero.like(old)}, {zero.like(new)} acq_rel acquire"
@@ -261,7 +261,7 @@ class Variable:
 
 
 class Code:
-    """Writes one function. That named `"main"` is the one that its module exports."""
+    """An IR builder for one function. A module exports its function named `"main"`."""
 
     def __init__(
         self, module: Module, name: str, parameters: Sequence[np.dtype], result: Any = None
@@ -298,7 +298,7 @@ class Code:
         )
 
     def argument(self, number: Index) -> Value:
-        """A number that a subroutine takes at run time, so that its code serves other numbers."""
+        """A number passed to a subroutine at run time, so that other shapes can share its code."""
         if isinstance(number, Value):
             return number
         name = self._outer.value("i64")
@@ -306,7 +306,7 @@ class Code:
         return Value(self, name, INDEX)
 
     def table(self, values: Any, dtype: DTypeLike = np.int32, writable: bool = False) -> Pointer:
-        """Data that lives as long as the code."""
+        """A global array in the module."""
         data = np.asarray(values).astype(dtype).tobytes()
         return Pointer(self, self.module.table(data, writable), dtype)
 
@@ -341,9 +341,9 @@ class Code:
 
     @contextlib.contextmanager
     def subroutine(self) -> Iterator[None]:
-        """Makes a function of the code within, compiled once for all kernels that have the same.
+        """Outlines the enclosed code as a function, compiled once for all kernels that share it.
 
-        Values from outside and tables become its arguments. Values from inside must stay there.
+        Values from outside and tables become its arguments. Values from inside must not escape.
         """
         assert self._function is self._outer, "subroutines do not nest"
         self._function = Function(Module(self.module.target), prefix="s")
@@ -379,7 +379,7 @@ class Code:
             counter.value = index + step
 
     def times(self, count: Index, step: Index = 1) -> Iterator[Value]:
-        """`range(0, count, step)` for a count that is known to be positive: it tests at the end."""
+        """`range(0, count, step)` as a do-while loop, so `count` must be positive."""
         if not (isinstance(count, Value) or isinstance(step, Value)) and count <= step:
             yield self.constant(0)
             return
@@ -390,7 +390,7 @@ class Code:
         self.do(f"br {counter.value < count}, label %{body}, label %{after}", f"{after}:")
 
     def cover(self, size: Index, width: Index) -> Iterator[Value]:
-        """The starts of pieces of `width <= size`. The last one steps back to end at `size`."""
+        """Loops over pieces of `width <= size`. The last may overlap, so that it ends at `size`."""
         is_even = isinstance(size, int) and isinstance(width, int) and size % width == 0
         last = size - width
         for start in self.times(size, width):

@@ -21,9 +21,9 @@ class Dot:
     Attributes:
         x: The type to which inputs are converted.
         weights: The type of the weights.
-        total: The running sums' type. If it is narrow, they are widened before they can overflow.
+        total: The accumulators' type. If it is narrow, they are widened before they can overflow.
         accumulates: Whether `multiply` returns the new total, not just what to add to it.
-        cycles: The time that one step takes when many are in flight.
+        cycles: The step's reciprocal throughput.
         is_symmetric: Whether the most negative weight of its type is ruled out.
     """
 
@@ -47,7 +47,7 @@ def _narrow(x: Value, dtype: np.dtype) -> Value:
 
 
 def _pack(size: int, name: str, x: Value, dtype: np.dtype) -> Value:
-    """Packs work within 16 bytes of a vector. LLVM would put the order right after each one."""
+    """Saturates by x86's packs, with one lane permutation at the end; LLVM emits one per pack."""
     if dtype.itemsize > 1 or x.lanes % size:
         return _clip(x, dtype)
     call, lanes, results = x.code.call, size // 4, []
@@ -69,9 +69,9 @@ class InstructionSet:
         register: A vector register, as inline assembly names it.
         saturate: Narrows int32 to a type of 8 or 16 bits.
         permute_bytes: Looks up indices below 128 in a table of two vectors, if it can.
-        rounds_down: Whether it has AVX-512's float operations with a rounding mode of their own.
+        rounds_down: Whether it has AVX-512's embedded rounding modes.
         counts_bits: Whether one instruction counts the set bits of each 32-bit lane.
-        repeat: Fills some lanes with a scalar, for a multiply step.
+        repeat: Broadcasts a scalar to a vector, for a multiply step.
         multiply_q31: Computes `kernels.multiply_q31`, if it has a better way than x86's.
     """
 
@@ -118,7 +118,7 @@ def _fused(x: Any, weights: Any, name: str) -> Dot:
 def _x86(word_pairs: str, byte_pairs: str) -> tuple[Dot, ...]:
     return (
         Dot(np.int16, np.int16, np.int32, 2, product(f"llvm.x86.{word_pairs}")),
-        # This one saturates, so it serves only formats whose products are small.
+        # `vpmaddubsw` saturates, so it serves only formats whose products are small.
         Dot(np.uint8, np.int8, np.int16, 4, product(f"llvm.x86.{byte_pairs}")),
     )
 

@@ -1,4 +1,4 @@
-"""A float convolution's gradient for its kernel: the same tiles, summed over pixels.
+"""A float convolution's weight gradient: a GEMM whose reduction runs over pixels.
 
 Each task sums a share of the blocks into a result of its own, and XLA adds those up.
 """
@@ -24,7 +24,7 @@ from qjax.kernels.cpu.winograd_transforms import Planes, Tiling
 from qjax.kernels.lanes import divide
 from qjax.kernels.sources import KernelGradient
 
-_BLOCK_PIXELS = 256  # A panel of this many gradients stays in the first-level cache.
+_BLOCK_PIXELS = 256  # A panel of this many gradients stays in the L1 cache.
 _MOST_TAPS = 9
 
 
@@ -182,7 +182,7 @@ class _Plan:
 
 
 class _Sums:
-    """The tasks' results, as panels of `width` of each `span` features, with rows to spare."""
+    """Each task's partial gradient, in panels `width` wide within groups of `span` features."""
 
     def __init__(self, call: Call, plan: _Plan, span: int, height: int, width: int) -> None:
         self.call, self.block, self.height, self.width = call, plan.block, height, width
@@ -223,7 +223,7 @@ class _Sums:
 
 
 def _gap(channels: int) -> int:
-    """Tiles walk from pixel to pixel, and a power-of-two stride would use few sets of the cache."""
+    """Padding after each pixel, since a power-of-two stride causes cache conflict misses."""
     return 0 if channels % 32 else 16
 
 

@@ -29,7 +29,7 @@ def shuffle_dot(isa: InstructionSet) -> Dot:
 
 
 class _LookupTile(Tile):
-    """A column is a byte. Sums of its two nibbles overlap, and are told apart when widened."""
+    """Each byte lane holds two pixels' counts, as nibbles. Widening separates their sums."""
 
     layers = 2
     totals = 2
@@ -58,13 +58,13 @@ class _LookupTile(Tile):
         return totals
 
     def _widen(self, totals: Sequence[Value]) -> list[list[Value]]:
-        """Each pair of bytes has four nibbles. The top one's sum is clean, and gives the next."""
+        """Separates the sums of a word's four nibbles, by back-substitution from the top one."""
         plain, shifted = (total.view(np.uint16) for total in totals)
         fourth = shifted >> 8
         third = (plain >> 8) - (fourth << 4) & 255
         second = shifted - (third << 4) & 255
         first = plain - (second << 4) & 255
-        # A match is worth two more than a mismatch.
+        # The dot product is `2 * matches - length`, and the bias holds the second term.
         return [
             [self.isa.add_pairs(words, *factors) for factors in ((2, 0), (0, 2)) for words in pixel]
             for pixel in ((first, third), (second, fourth))

@@ -1,4 +1,4 @@
-"""Equations that only move elements, as strided copies, so that they need not end a chain."""
+"""Data movement (concatenate, pad, slice, transpose, broadcast) as strided copies in a chain."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -64,7 +64,7 @@ _MOVES: dict[str, Callable[..., Copies]] = {
 
 
 class _Axis(NamedTuple):
-    """Its size, and its strides in elements."""
+    """An axis of a copy: its size, and its source and target strides in elements."""
 
     size: int
     source: int
@@ -72,7 +72,7 @@ class _Axis(NamedTuple):
 
 
 def accepts(equation: Any) -> bool:
-    """XLA is quicker at a transposition that moves single elements, unless it interleaves few."""
+    """Whether a chain can run it. A transpose must keep the last axis or interleave few planes."""
     name, params = equation.primitive.name, equation.params
     if name == "transpose":
         shape, order = equation.invars[0].aval.shape, params["permutation"]
@@ -83,7 +83,7 @@ def accepts(equation: Any) -> bool:
 
 
 def generate(call: Call, equation: Any, operands: Sequence[Any], examples: int) -> list[Any]:
-    """Operands that are not the size of the equation's hold that many examples."""
+    """Emits the copies. Each operand holds `examples` examples, or one that all of them share."""
     (result,) = (each.aval for each in equation.outvars)
     element = np.dtype(f"u{result.dtype.itemsize}")
     sources = [call.input(each).to(element) for each in operands]

@@ -11,7 +11,7 @@ def _call(name: str, dtype: type | np.dtype, lanes: int, *operands: Value) -> Va
 
 
 def repeat(word: Value, lanes: int) -> Value:
-    """Multiplies can read one lane for all, whereas a load that repeats takes a vector unit."""
+    """Broadcasts lane 0, which is free in a multiply by element. `ld1r` takes a vector unit."""
     blank = f"{llvm_type(word.dtype, lanes)} poison"
     vector = word.code.emit(f"insertelement {blank}, {word}, i32 0", word.dtype, lanes)
     return vector.pinned("w").shuffle([0] * lanes)
@@ -22,7 +22,7 @@ def smmla(total: Value, x: Value, weights: Value) -> Value:
 
 
 def sdot(total: Value, x: Value, weights: Value) -> Value:
-    """`x` comes last, since only that operand can be one repeated lane."""
+    """`x` comes last, since only that operand can be indexed by element."""
     return total.code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", np.int32, 4, total, weights, x)
 
 
@@ -33,7 +33,7 @@ def multiply_words(total: Value, x: Value, weights: Value) -> Value:
 
 
 def multiply_bytes(total: Value, x: Value, weights: Value) -> Value:
-    """`sdot` without it. Two products are added in 16 bits, so no weight may be -128."""
+    """Emulates `sdot`. Two products are added in 16 bits, so no weight may be -128."""
     low, high = (
         _call("smull", np.int16, 8, *pair)
         for pair in zip(x.split(8), weights.split(8), strict=True)

@@ -1,4 +1,4 @@
-"""Weights of four bits, two to a byte, for products whose pace the weights' bytes set."""
+"""4-bit weights packed two to a byte, for memory-bound products."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from qjax.kernels.sources import Conv
 
 
 class _NibbleTile(Tile):
-    """Each nibble is moved to the top of its byte, where it keeps its sign and counts 16 times."""
+    """Each nibble is moved to the top of its byte, which keeps its sign and scales it by 16."""
 
     registers = 2
     most_rows = 2  # With more, unpacking costs more than the smaller weights save.

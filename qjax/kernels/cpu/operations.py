@@ -24,7 +24,7 @@ def _extreme(pick: Callable[[Value, Value], Value]) -> Callable[[Value, Value], 
     def emit(a: Value, b: Value) -> Value:
         if a.is_constant:
             a, b = b, a
-        # NaN wins. LLVM drops the test when `b` is a number that it knows.
+        # NaN propagates. LLVM folds the test away when `b` is a constant.
         return b.differs(b).select(b, pick(a, b)) if a.dtype.kind == "f" else pick(a, b)
 
     return emit
@@ -69,7 +69,7 @@ def _product_bits(a: Value, b: Value, addend: Value, shift: int) -> Value:
 def multiply_pairs(
     pairs: Sequence[tuple[Value, Value]], addends: Sequence[Value], shift: int
 ) -> Value:
-    """x86 multiplies the even 32-bit lanes, so the odd ones come as a second pair."""
+    """`vpmuldq` multiplies only the even 32-bit lanes, so the odd ones come as a second pair."""
     wide, model = addends[0].dtype, pairs[0][0]
     even, odd = (
         ((x.view(wide) << 32 >> 32) * (y.view(wide) << 32 >> 32) + addend << 32 - shift).view(
@@ -81,7 +81,7 @@ def multiply_pairs(
 
 
 def odd_lanes(x: Value) -> Value:
-    """Each odd lane, also in the even one before it. A single lane counts as both."""
+    """Copies each odd lane into the even lane before it. A single lane is duplicated."""
     return x.shuffle([min(lane | 1, x.lanes - 1) for lane in range(max(x.lanes, 2))])
 
 

@@ -1,4 +1,4 @@
-"""Weights cut into panels, each as wide as a tile and laid out in the order that it reads them."""
+"""Weight packing, as in BLAS: panels one tile wide, in the order that the microkernel reads."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ class Panels:
 
     Attributes:
         merged: How many of the convolution's groups make up one product. Groups too small to
-            fill a vector are merged, with zero weights between them.
+            fill a vector are merged into a block-diagonal matrix.
     """
 
     encoding: Encoding
@@ -69,7 +69,7 @@ class Panels:
         return self.groups * self.tile.cycles(rows, self.features, steps)
 
     def share(self, parts: int) -> float:
-        """How much of the work the largest of that many parts has."""
+        """The largest part's fraction of the panels, when they are split into `parts`."""
         return math.ceil(len(self.first_features) / parts) / len(self.first_features)
 
     def pack(self, runs: Any, dtype: Any) -> Any:
@@ -152,7 +152,7 @@ class Chunk:
     width: Any
 
     def each_panel(self) -> Iterator[tuple[Value, Value, Index]]:
-        """Yields a panel's number, its first feature, and how far in its group's inputs are."""
+        """Yields a panel's number, its first feature, and the offset of its group's inputs."""
         panels, tile = self.panels, self.panels.tile
         group_stride = panels.channels * tile.input_stride // tile.dot.depth
         for panel in self.start.code.range(self.start, self.stop):

@@ -59,7 +59,7 @@ class Popcount(Encoding):
     def padded_bias(
         self, bias: Any, zero_point: Any, kernel: Any, axes: Sequence[Axis]
     ) -> tuple[Any, np.ndarray | None]:
-        """Pixels whose windows have the same taps in the padding share a row."""
+        """Corrects the bias for padded taps, with a row for each pattern of them."""
         bias = self.bias(bias, zero_point, kernel) + math.prod(kernel.shape[:-1])
         inside, kinds = np.ones((1, 1), bool), np.zeros(1, np.int32)
         for axis in axes[1:]:

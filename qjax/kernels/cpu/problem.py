@@ -1,4 +1,4 @@
-"""A convolution to generate, and what the plans for it share."""
+"""A convolution's operands and shapes, and the search that its plans share."""
 
 import dataclasses
 import itertools
@@ -41,7 +41,7 @@ class Problem:
         self, call: Call, blocks: int, parts: int, work: float, weights: int, others: int
     ) -> Schedule:
         """Adds the weights' cost to tasks of `work` cycles that touch `others` other bytes."""
-        # They come from afar on a thread's first task, or on all if they do not stay in its cache.
+        # Weights miss the L2 cache on a thread's first task, or on every task if they do not fit.
         stay = weights / parts + others <= CACHE_BYTES
         misses = min(1, call.cores / (blocks * parts)) if stay else 1
         cycles, workers = call.schedule(blocks * parts, work + misses * weights / parts / 40)
@@ -70,7 +70,7 @@ def refine(
     options: Sequence[Panels],
     blocks: Iterable[Block],
 ) -> Iterator[Plan]:
-    """Every option with the few cuts of the work that suit the `usual` one best."""
+    """Prunes the search: ranks the blockings with `usual`, and tries the best with each option."""
 
     def cuts(panels: Panels, block: Block) -> Iterator[Plan]:
         most = len(panels.first_features)
@@ -78,7 +78,7 @@ def refine(
             yield plan(panels, block, parts)
 
     rough = sorted((p for b in blocks for p in cuts(usual, b)), key=lambda p: p.schedule(call))
-    # A cut among the threads may suit other panels that divide more evenly.
+    # Also try one part for each core, which may win with panels that divide more evenly.
     even = (p for p in rough if p.parts == min(call.cores, len(usual.first_features)))
     for panels, each in itertools.product(options, [*rough[:3], *itertools.islice(even, 1)]):
         yield plan(panels, each.block, min(each.parts, len(panels.first_features)))

@@ -91,7 +91,7 @@ def _multiply_high(a: Value, b: Value, odd_b: Value, even: Value, odd: Value) ->
     return operations.multiply_pairs(pairs, addends, 32).resize(a.lanes)
 
 
-# These take constants that a loop should not derive again, however few registers it has.
+# Loop-invariant shuffles of constants. They are pinned, so that LLVM keeps them out of the loop.
 PREPARATIONS: dict[str, Callable[..., Value]] = {
     "odd_lanes": operations.odd_lanes,
     "even_words": _words(0),

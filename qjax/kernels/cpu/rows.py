@@ -34,7 +34,7 @@ def generate(call: Call, kernel: Kernel, operands: Sequence[Any]) -> list[jax.Ar
 
 
 class _Passes:
-    """Each step runs in the first pass that can run it. Later ones find its value in scratch."""
+    """Splits the program into passes at each reduction. Values that cross passes go to scratch."""
 
     def __init__(self, epilogue: Epilogue, group: int) -> None:
         self.epilogue, self.length, program = epilogue, epilogue.row_length, epilogue.program
@@ -75,7 +75,7 @@ class _Passes:
                     (result + first + row).store(self.kept[n][row])
 
     def _across_rows(self, numbers: list[int], count: Value) -> None:
-        """Each lane is a row. Those past the last one work on whatever scratch holds."""
+        """Runs per-row instructions with a row in each lane. Spare lanes compute unused garbage."""
         lanes, zero = self.epilogue.call.isa.lanes, count.like(0)
         load = self.epilogue.reader(zero, zero)
         for row in count.code.range(0, count, lanes):
@@ -89,7 +89,7 @@ class _Passes:
         code, length, width = row.code, self.length, self.width
         load, zero = self.epilogue.reader(row, row.like(0)), code.constant(0, np.uint32, width)
         totals = {n: Variable(zero) for n in numbers if n in self.reductions}
-        # The last vector steps back to be full, so its first lanes must not count again.
+        # The last vector overlaps the one before, so reductions mask out the repeated lanes.
         masks = code.table(np.repeat([0, -1], width)).to(np.uint32)
         offsets: Any = (
             range(0, length, width) if length <= 2 * width else code.range(0, length, width)

@@ -20,7 +20,7 @@ _HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14
 
 TASK_PARAMETERS = (ADDRESS, INDEX, ADDRESS)  # The buffers, the task's number, and scratch.
 
-# Freeing one large block raises the size up to which glibc keeps freed memory, at most to 32 MiB.
+# Freeing one large block raises glibc's dynamic mmap threshold, which is capped at 32 MiB.
 # Otherwise each call's results may be mapped afresh, and their page faults outlast the kernel.
 np.empty(2**25 - 2**16, np.uint8)
 
@@ -39,7 +39,7 @@ def register(
     """Makes an FFI target of a task's code, and returns the target's name.
 
     The call's last result is scratch memory, in equal parts for the workers. Tasks get a list of
-    the buffers' addresses, before which lies that of the call frame.
+    the buffers' addresses, with the call frame's address at index -1.
     """
     code = Code(Module(isa.name), "main", [ADDRESS], ADDRESS)
     frame, slots = code.parameters[0], code.stack(ADDRESS, 1 + inputs + len(result_bytes))
@@ -66,6 +66,7 @@ def run(buffers: Pointer, job: threads.Job) -> None:
 
 @functools.cache
 def _runner(target: str) -> Module:
+    """The function that runs a job on the call frame's thread pool. All kernels share it."""
     code = Code(Module(target), "main", [ADDRESS, *threads.JOB_TYPES])
     frame, job = code.parameters[0].to(ADDRESS), threads.Job(*code.parameters[1:])
     pool_size = code.stack(INDEX, 1)
@@ -80,7 +81,7 @@ def _runner(target: str) -> Module:
 
 @functools.cache
 def _reader(target: str) -> Module:
-    """Lists the frame's and the buffers' addresses, and returns whether there is work to do."""
+    """The function that lists a frame's buffers. It returns false for a metadata query."""
     code = Code(Module(target), "main", [ADDRESS] * 3, BOOL)
     frame, slots = (each.to(ADDRESS) for each in code.parameters[:2])
     _answer_metadata_query(code, frame)

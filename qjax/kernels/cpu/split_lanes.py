@@ -1,4 +1,4 @@
-"""Dot products for few features: two or four lanes share a feature, and take turns at its words."""
+"""Dot products for few features: two or four lanes split each feature's reduction (split-K)."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence

@@ -42,7 +42,7 @@ class Take:
         return words.view(element) if element.itemsize == 4 else words.astype(element)
 
     def _permute(self, index: Value) -> Value:
-        """A permutation chooses by the low seven bits, and a select by the top one."""
+        """`vpermi2b` looks up the index's low seven bits, and a select handles the top one."""
 
         def among(start: int) -> Value:
             assert self.isa.permute_bytes
@@ -52,7 +52,7 @@ class Take:
         return among(0) if self.length <= 128 else (index < 128).select(among(0), among(128))
 
     def _shuffle(self, index: Value) -> Value:
-        """A shuffle chooses by the low four bits, and selects choose by the others."""
+        """`pshufb` looks up the index's low four bits, and a tree of selects handles the others."""
         bits, register = max(self.length - 1, _SHUFFLED).bit_length(), self.isa.register
 
         def as_sign(bit: int) -> Value:
@@ -64,7 +64,7 @@ class Take:
                 self.isa.shuffle_bytes, entries.dtype, index.lanes, entries, lanes
             )
 
-        # A shuffle gives zero where the sign is set, which saves the top bit its selects.
+        # A shuffle gives zero where the index's sign is set, so the top bit needs an OR, no select.
         low = (index & 15 | as_sign(bits - 1) & -128).pinned(register)
         high = (low ^ 128).pinned(register)
 
@@ -90,10 +90,10 @@ class Take:
 
 
 class CountReached:
-    """Searches sorted rows of thresholds, one lane at a time, as trees with 16 keys to a node.
+    """Searches sorted rows of thresholds, one lane at a time, as static B-trees of 16-key nodes.
 
-    A node's keys split what lies under it into one more part than there are keys. Rows are filled
-    up with their last threshold, so counts past their length mean all of it.
+    One vector comparison picks among a node's 17 children. Rows are padded with their last
+    threshold, and counts are clamped to their length.
 
     Attributes:
         spans: How many counts lie under one branch, at each level from the root down.
@@ -134,7 +134,7 @@ READERS: dict[str, Any] = {"qjax_take": Take, "qjax_count_reached": CountReached
 
 
 def _spill(vector: Value) -> Pointer:
-    """The lanes in memory, from where they load faster than from a register."""
+    """Stores a vector on the stack, since scalar loads are faster than extracting its lanes."""
     slots = vector.code.stack(vector.dtype, vector.lanes)
     slots.store(vector)
     return slots.pinned("r")

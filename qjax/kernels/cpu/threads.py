@@ -1,7 +1,7 @@
-"""Native code that spreads stages of tasks over the caller and some borrowed threads.
+"""A work-stealing scheduler in native code, for the caller and helper threads from XLA's pool.
 
 The caller works too, and waits only for tasks that a running thread has claimed, so a pool that is
-full of other callers cannot deadlock it. The job lives on the heap until its last owner is done.
+full of other callers cannot deadlock it. The shared job is on the heap, and reference-counted.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ MOST_WORKERS = 256
 # each worker, one of claimed tasks. Each counter has its own cache line, against false sharing.
 _CALLER, _OWNERS, _JOINED, _COUNTS, _LINE = 7, 8, 9, 16, 8
 
-# A thread that has helped waits some microseconds at a mailbox for the next call's job, which is
+# After a job, a helper spins some microseconds on a mailbox for the next call's job, which is
 # ten times as quick as the pool's queue. A mailbox holds one of these, or a job's address.
 _NOBODY, _WAITING = 0, 1
 _PATIENCE = 50_000
@@ -38,7 +38,7 @@ class Stage(NamedTuple):
 
 
 class Job(NamedTuple):
-    """What to run. A late thread reads only `stages`, which therefore outlives the call.
+    """What to run. A helper that starts after the call reads `stages`, so that must be a global.
 
     Attributes:
         stages: A table of `length` rows of `Stage`.
@@ -113,7 +113,7 @@ def run_job(code: Code, borrow: Callable[[Pointer, Pointer], Value], job: Job) -
 
 
 def _define_helper(module: Module, work: Pointer, mailboxes: Pointer) -> Pointer:
-    """What a borrowed thread runs. It may start after the call is over, and then finds no task."""
+    """Defines a helper's entry point. It may start after the call is over, and find no task."""
     code = Code(module, "helper", [ADDRESS])
     first = code.parameters[0].to(INDEX)
     # When its queue is full, the pool runs this inline. The caller would then wait for itself.
@@ -132,6 +132,7 @@ def _define_helper(module: Module, work: Pointer, mailboxes: Pointer) -> Pointer
 
 
 def _wait_for_mail(mailbox: Pointer) -> Value:
+    """Spins for a while, and returns the address of a posted job, or `_NOBODY`."""
     code = mailbox.code
     mail, spins = Variable(code.constant(_NOBODY)), Variable(code.constant(0))
     with code.when(mailbox.replace(_NOBODY, _WAITING)):
@@ -146,7 +147,7 @@ def _wait_for_mail(mailbox: Pointer) -> Value:
 
 
 def _define_work(module: Module) -> Pointer:
-    """A worker starts on its own share, whose data its cache may hold, and then helps others."""
+    """Defines the worker loop: its own share first, for cache affinity, and then work stealing."""
     code = Code(module, "work", [ADDRESS, INDEX])
     shared, worker = code.parameters[0].to(INDEX), code.parameters[1]
     job = Job(*(shared.to(dtype)[n] for n, dtype in enumerate(JOB_TYPES)))
@@ -181,6 +182,7 @@ def _take_tasks(
 
 
 def _wait_until(count: Pointer, total: Value) -> None:
+    """The barrier after a stage. It spins at first, and then yields the core."""
     code, spins = count.code, Variable(total.like(0))
     for _ in code.repeat(lambda: count.acquire() < total):
         spins.value += 1

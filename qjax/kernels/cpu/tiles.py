@@ -1,4 +1,4 @@
-"""The innermost loop of every dense product: a tile of sums held in registers."""
+"""The GEMM microkernel: a tile of accumulators held in registers."""
 
 import dataclasses
 import functools
@@ -11,9 +11,9 @@ import numpy as np
 from qjax.kernels.cpu.ir import Index, Pointer, Value, Variable
 from qjax.kernels.cpu.isa import Dot, InstructionSet
 
-_UNROLLED = 48  # Multiply steps in a loop's body: enough to hide its counting.
+_UNROLLED = 48  # Multiply steps in a loop's body: enough to hide the loop's overhead.
 _STORES = 12  # The next tile cannot start while more stores than this wait for their sums.
-_PANEL_BYTES = 20_000  # Larger panels stream from the second-level cache.
+_PANEL_BYTES = 20_000  # Larger panels stream from the L2 cache.
 
 Inputs = Callable[[int, int], Value]  # A row's input for a step of the burst.
 Weights = Callable[[int], list[Value]]  # The weights for a step.
@@ -21,7 +21,7 @@ Weights = Callable[[int], list[Value]]  # The weights for a step.
 
 @dataclasses.dataclass(frozen=True)
 class Reduction:
-    """What a tile sums over: bursts of `steps` unrolled steps.
+    """A tile's reduction (K) loop. Each iteration is a burst of `steps` unrolled steps.
 
     Attributes:
         starts: Where each burst's inputs are, relative to a row's address.
@@ -40,13 +40,13 @@ class Reduction:
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """`rows` by `width` sums. Each step repeats one input a row across vectors of weights.
+    """`rows` by `width` accumulators. A step broadcasts each row's input against the weights.
 
     Attributes:
-        safe_steps: After this many steps, narrow running sums must be widened.
-        most_rows: Each row's address takes a general register.
-        layers: How many pixels share each row's inputs. Each has sums of its own.
-        totals: The running sums for one vector of a row.
+        safe_steps: After this many steps, narrow accumulators must be widened.
+        most_rows: The limit on rows, each of whose addresses takes a general register.
+        layers: How many pixels are packed into each row's input. Each has sums of its own.
+        totals: The accumulators for one vector of a row.
         registers: The registers that those take.
         together: A burst is best a multiple of this many steps.
         widening: The cycles that widening them takes.
@@ -263,11 +263,11 @@ class Tile:
         return self.isa.repeat(word.load(), self.lanes).view(self.dot.x)
 
     def _widen(self, totals: Sequence[Value]) -> list[list[Value]]:
-        """One vector's narrow running sums, as each layer's int32 vectors."""
+        """One vector's narrow accumulators, as each layer's int32 vectors."""
         return [[self.isa.add_pairs(totals[0], 1, 1)]]
 
 
 def first_columns(groups: int, columns: int, width: int) -> np.ndarray:
-    """Where each tile starts in groups of columns. A group's last one steps back to be full."""
+    """Each tile's first column. In each group, the last tile overlaps the one before to be full."""
     starts = np.minimum(np.arange(0, columns, width), columns - width)
     return (np.arange(groups)[:, None] * columns + starts).ravel()

@@ -78,7 +78,7 @@ class Winograd:
             staged + spread * pixel_bytes + 4 * tiles * points * min(features, _CHUNK_FEATURES)
         )
         work = staged / 16 + spreading + (products + finishing) * panels.share(self.parts)
-        work += points * panels.bytes(steps) / self.parts / 80  # Into the first-level cache.
+        work += points * panels.bytes(steps) / self.parts / 80  # Loading weights into L1.
         work *= 1 + 0.05 * crowding(8 * footprint)
         return problem.schedule(
             call, block.count, self.parts, work, points * panels.bytes(steps), footprint
@@ -91,7 +91,7 @@ class Winograd:
         packed, (runs, length) = self._packed_kernel(call), self.runs
         weights, (points, panel_count, panel_size) = call.input(packed), packed.shape
         bias = call.input(encoding.bias(problem.bias, problem.zero_point, problem.kernel))
-        # Operands of an unsigned step are raised to fit, so its sums start from minus that part.
+        # `vpdpbusd` takes unsigned inputs, so they gain 128 and sums start at -128 * Σ weights.
         offset = 128 * (tile.dot.x == np.uint8)
         initial = call.input(-offset * self._point_sums()) if offset else None
 
@@ -135,7 +135,7 @@ class Winograd:
         return call.run(block.count * chunks.parts, self.schedule(call).workers)
 
     def _packed_kernel(self, call: Call) -> Any:
-        """`(points, panels, size)`. Packing comes first, while there are few taps to move."""
+        """`(points, panels, size)`. It packs before transforming, while the kernel is smaller."""
         kernel = self.tiling.split(self.problem.kernel, self.problem.axes)
         taps, dtype = len(kernel), np.dtype(self.panels.tile.dot.weights)
         words = self.panels.pack(kernel.reshape(taps * self.runs[0], -1, kernel.shape[-1]), dtype)
@@ -152,6 +152,7 @@ class Winograd:
         return namespace(sums).matmul(self.tiling.kernel_matrix().astype(np.int32), sums)
 
     def _unscale(self, value: Value) -> Value:
+        """Divides exactly by the scale: a modular inverse for its odd part, then a shift."""
         scale = self.tiling.total("scale")
         if value.dtype == np.float32:
             return value / scale
@@ -163,7 +164,7 @@ def _transform_taps(call: Call, tiling: Tiling, words: Any, dtype: np.dtype) -> 
     """The kernel's transform at run time. XLA would pack each tap again for every point."""
     (panels, taps, *_), points = words.shape, tiling.total("points")
     size, lanes = words[0, 0].nbytes // dtype.itemsize, call.isa.vector_bytes // dtype.itemsize
-    # The spare line keeps the points from all falling into one set of the cache.
+    # A spare cache line avoids conflict misses between the points.
     stride = size + 64 // dtype.itemsize
     source = call.input(words).to(dtype) + call.task * taps * size
     result = call.output((points, panels, stride), dtype) + call.task * stride

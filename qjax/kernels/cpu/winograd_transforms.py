@@ -25,7 +25,7 @@ from qjax.kernels.cpu.ir import Index, Pointer
 class Transform:
     """F(outputs, taps) on one axis. `result(kernel(g) * inputs(d))` is `scale` times the outputs.
 
-    The growths bound a transformed value by the largest one going in.
+    `input_growth` and `kernel_growth` bound the factor by which a transform grows magnitudes.
     """
 
     outputs: int
@@ -90,7 +90,7 @@ class Tiling:
     """A transform for each axis. A tile's values are passed around as one flat list.
 
     Attributes:
-        axes: Their windows are filled up to whole pieces.
+        axes: The convolution's axes, with windows padded to whole pieces of three taps.
     """
 
     axes: tuple[Axis, ...]
@@ -199,7 +199,7 @@ class Tiling:
         along = zip(self.transforms, self.firsts(block), block.staged_shape, strict=True)
         places = itertools.product(*(range(size) if t is _NONE else own for t, own, size in along))
         starts = np.array(list(places)) @ staging.strides
-        # Plain pixels that lie side by side, here and in the planes, fill vectors together.
+        # If the last axis has no transform and is contiguous, its pixels fill vectors together.
         is_flat = self.transforms[-1] is _NONE and planes.row_stride == staging.strides[-1]
         run = block.staged_shape[-1] if is_flat else 1
         lanes = min(staging.vector_bytes // staged.element.itemsize, run * channels)
@@ -227,7 +227,7 @@ class Planes:
         self, call: Call, dtype: Any, points: int, rows: int, channels: int, gap: int = 0
     ) -> None:
         self.row_stride = channels + gap
-        # An odd number of cache lines keeps a tile's points from falling into one set of the cache.
+        # A stride of an odd number of cache lines avoids conflict misses between a tile's points.
         line = 64 // np.dtype(dtype).itemsize
         self.plane_stride = (math.ceil(rows * self.row_stride / line) | 1) * line
         self.start = call.scratch(dtype, points, self.plane_stride)
