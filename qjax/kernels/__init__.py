@@ -1,4 +1,4 @@
-"""One JAX primitive, a source of sums followed by an elementwise program, and its lowerings."""
+"""One JAX primitive, a convolution or pool with a fused elementwise epilogue, and its lowerings."""
 
 from qjax.kernels import batching, eager, lowering  # noqa: F401  They register its rules.
 from qjax.kernels.adjoint import quick_surrogate

@@ -1,4 +1,4 @@
-"""A hand-written backward pass that, unlike `jax.custom_vjp`, leaves other derivatives intact."""
+"""A custom VJP that, unlike `jax.custom_vjp`, keeps forward mode and higher orders working."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from qjax.qarray import with_gradient_of
 
 Function = Callable[..., jax.Array]
 
-# A function's derivative applied to tangents, which are its last operands.
+# A JVP, linear in its last operands, the tangents. Its transpose rule calls the custom VJP.
 tangent_p = Primitive("qjax_tangent")
 
 
@@ -61,6 +61,7 @@ def _backward(
 
     backward, fixed, inputs, _ = structure.unflatten(operands)
     cotangent = ad.instantiate_zeros(cotangent)
+    # The custom VJP gives the values, and the definition gives their own derivatives.
     values = backward(lax.stop_gradient(cotangent))
     gradients = jax.tree.leaves(with_gradient_of(defined, values, cotangent, fixed, *inputs))
     gradients = [None] * (len(operands) - len(gradients)) + gradients

@@ -38,7 +38,7 @@ def _batch(
         and not kernel.summed
         and mapped.keys().isdisjoint(kernel.program.tables)
     ):
-        # The mapped axis is one more to broadcast over.
+        # An elementwise kernel just broadcasts over the mapped axis.
         rank = max(map(len, kernel.program.lane_shapes(shapes)))
         results = run(
             {n: lax.expand_dims(v, range(1, rank + 2 - v.ndim)) for n, v in mapped.items()}

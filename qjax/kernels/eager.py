@@ -1,4 +1,4 @@
-"""The kernel primitive outside `jit`, where a CPU packs each array of weights only once."""
+"""Eager evaluation of the kernel primitive. On a CPU, packed weights are cached between calls."""
 
 import functools
 import importlib
@@ -36,7 +36,10 @@ def _lower(kernel: Kernel, *operands: jax.Array) -> list[jax.Array]:
 
 
 def _split(kernel: Kernel, operands: tuple[jax.Array, ...]) -> tuple[Any, list[Any], list[Any]]:
-    """The lowering's jaxpr, its equations other than packing, and the packed values they read."""
+    """Partially evaluates the lowering: the equations that depend only on the weights pack them.
+
+    Returns the jaxpr, its other equations, and the packed variables that those read.
+    """
     closed = _lower.trace(kernel, *operands).jaxpr
     first, weights, *others = closed.jaxpr.invars
     varying, packing, rest = {first, *others}, {weights}, []

@@ -1,4 +1,4 @@
-"""A key for what a Python function computes, so that an eager op can reuse its trace.
+"""A cache key for a Python function, so that an eager op can reuse its trace.
 
 A function's identity will not do: a lambda is new on each call, and the variables and NumPy arrays
 that it reads may change between calls. The key holds its code and the value of all that it reads.
@@ -33,14 +33,14 @@ class _OpaqueError(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class _Same:
-    """Compares by identity. It holds the object, so that no other can take its id."""
+    """Compares by identity. It keeps the object alive, so that its `id` cannot be reused."""
 
     id: int
     value: object = dataclasses.field(compare=False)
 
 
 def fingerprint(function: object) -> Hashable | None:
-    """Equal only for functions that trace alike, and `None` wherever that cannot be proved."""
+    """Equal only for functions that trace to the same jaxpr; `None` if that cannot be proved."""
     try:
         return _key(function, 0)
     except _OpaqueError:
@@ -102,7 +102,7 @@ def _is_pure(value: object) -> bool:
 
 
 def _values_read(function: types.FunctionType) -> Iterator[object]:
-    """The globals and captured variables that it reads, or the stored attributes read of those."""
+    """The globals and closure variables that it reads. For `a.b`, only `b` if it is stored data."""
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     for is_global, name, attributes in _names_read(function.__code__):
         if not is_global and name not in cells:
@@ -124,7 +124,7 @@ def _values_read(function: types.FunctionType) -> Iterator[object]:
 
 @functools.lru_cache(maxsize=1024)
 def _names_read(code: types.CodeType) -> list[tuple[bool, str, list[str]]]:
-    """Each dotted name in the code or its inner functions, after whether it is a global."""
+    """`(is_global, name, attributes)` for each dotted name in the code or its inner functions."""
     names: list[tuple[bool, str, list[str]]] = []
     attributes: list[str] = []
     for instruction in dis.get_instructions(code):
@@ -134,7 +134,7 @@ def _names_read(code: types.CodeType) -> list[tuple[bool, str, list[str]]]:
         if operation in ("LOAD_ATTR", "LOAD_METHOD"):
             attributes.append(instruction.argval)
             continue
-        attributes = []
+        attributes = []  # The `LOAD_ATTR`s that follow fill this list in place.
         if operation in ("LOAD_GLOBAL", "LOAD_DEREF"):
             names.append((operation == "LOAD_GLOBAL", instruction.argval, attributes))
     inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]

@@ -39,11 +39,11 @@ def then(epilogue: Epilogue | None, result: Any) -> Any:
 
 
 def fuse(source: Source, operands: Sequence[Any], epilogue: Epilogue | None = None) -> Any:
-    """`epilogue(source(*operands))`, with the epilogue's elementwise start inside the kernel."""
+    """`epilogue(source(*operands))`, with the epilogue's elementwise prefix fused in."""
     result = source.result(*operands)
     context = None if is_traced(operands) else eager_context()
     if context is not None and isinstance(source, Conv) and isinstance(operands[1], np.ndarray):
-        # JAX would wrap them anew on each call, which hides that they have been packed before.
+        # Packed weights are cached by array identity, and JAX would make a new array on each call.
         x, weights, *others = operands
         operands = (x, derived(weights, _device_copy, lambda: _device_copy(weights)), *others)
     if epilogue is None:
@@ -53,7 +53,7 @@ def fuse(source: Source, operands: Sequence[Any], epilogue: Epilogue | None = No
     key = (context, source, result.shape, result.dtype, computed)
     if (plan := _plans.get(key)) is None:
         plan = _Splitter(result.shape, source, copies=True).split(epilogue, [result], operands)
-        # An epilogue that changes what it reads must run each time.
+        # An epilogue that mutates the state it reads is not cached.
         if plan.is_worth_keeping and fingerprint(epilogue) == computed:
             _plans.add(key, plan)
     return plan.with_fresh_results()(*operands)
@@ -94,7 +94,7 @@ def channel_sums(function: Callable[..., tuple[Any, Any]], *arrays: Any) -> tupl
 
 @dataclasses.dataclass(frozen=True)
 class _Lane:
-    """A value inside the kernel."""
+    """A value computed inside the kernel, by the program's instruction `number`."""
 
     number: int
     operation: str
@@ -114,11 +114,11 @@ class _Plan:
     """A function after the split. Calling it on the source's operands gives the function's result.
 
     Attributes:
-        operands: The program's own.
-        stored: The kernel's outputs, before those that it sums.
+        operands: The program's operands, which follow the source's.
+        stored: The kernel's elementwise outputs. Its summed outputs follow them.
         postponed: Each equation to run after the kernel, with its inputs and outputs.
-        results: The function's, of which the first `kept` are not summed.
-        shapes: Their pytree.
+        results: The function's flattened results, of which the first `kept` are not summed.
+        shapes: The results' pytree of shapes and dtypes.
     """
 
     kernel: Kernel | None
@@ -188,7 +188,7 @@ class _Splitter:
         source_operands: Sequence[Any] = (),
         with_sums: bool = False,
     ) -> _Plan:
-        """`arguments` are arrays, or else the type of the source's result."""
+        """Traces and splits `function`. With a source, its argument is the source's result type."""
         # A new function each time, or JAX would reuse a trace whose captured arrays have changed.
         closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(
             *arguments
@@ -229,6 +229,7 @@ class _Splitter:
         return _device_copy(value) if self.copies and not isinstance(value, jax.Array) else value
 
     def place(self, equation: Any, inputs: list[Any]) -> Sequence[Any]:
+        """Runs the equation now, adds it to the program, or postpones it until after the kernel."""
         name, params = equation.primitive.name, equation.params
         operation = _operation(equation)
         if name in ("pvary", "copy"):
@@ -253,7 +254,7 @@ class _Splitter:
         return _evaluate(equation, [_known(value) for value in inputs])
 
     def fits(self, equation: Any, operation: str | None, inputs: list[Any]) -> bool:
-        """Whether the equation works on arrays of the kernel's shape, in a way that it can."""
+        """Whether the kernel supports the equation, and it has the kernel's or a row's shape."""
         shapes = [atom.aval.shape for atom in equation.invars]
         if equation.primitive is kernel_p:
             kernel = equation.params["kernel"]
@@ -284,6 +285,7 @@ class _Splitter:
         return {value.number for value in values} <= Program(tuple(self.instructions), ()).per_row
 
     def inline(self, program: Program, operands: Sequence[Any]) -> list[_Lane]:
+        """Appends the program of a nested elementwise kernel."""
         lanes: list[_Lane] = []
         for step in program.instructions:
             if step.operation == "operand":
@@ -294,6 +296,7 @@ class _Splitter:
         return [lanes[output] for output in program.outputs]
 
     def lane(self, value: Any) -> _Lane:
+        """`value` inside the kernel, as a new literal or operand if need be."""
         if isinstance(value, _Lane):
             return value
         if isinstance(value, _Literal):
@@ -306,6 +309,7 @@ class _Splitter:
     def emit(
         self, operation: str, dtype: np.dtype, inputs: Sequence[_Lane] = (), constant: Any = None
     ) -> _Lane:
+        """Appends an instruction, or reuses an equal one (common subexpression elimination)."""
         numbers = tuple(lane.number for lane in inputs)
         instruction = Instruction(operation, np.dtype(dtype), numbers, constant)
         return self.instructions.setdefault(instruction, _Lane(len(self.instructions), operation))
@@ -341,7 +345,7 @@ def _evaluate(equation: Any, inputs: list[Any]) -> Sequence[Any]:
 
 
 def _device_copy(array: np.ndarray) -> jax.Array:
-    return jax.device_put(np.array(array))  # A CPU array may share the memory that it is given.
+    return jax.device_put(np.array(array))  # On a CPU, `device_put` may alias its argument.
 
 
 def _is_packed(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Derivatives of the kernel primitive. A float convolution's are kernels themselves."""
+"""JVP and transpose rules of the kernel primitive. A float convolution's use kernels too."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -47,6 +47,7 @@ def float_conv(
 def _input_gradient(
     gradient: Array, kernel: Array, spatial: Sequence[int], window: Window, groups: int
 ) -> jax.Array:
+    """A transposed convolution with the kernel flipped, and its channels and features swapped."""
     *taps, channels, features = kernel.shape
     swapped = kernel.reshape(*taps, channels, groups, features // groups).swapaxes(-1, -3)
     flipped = jnp.flip(swapped.reshape(*taps, -1, groups * channels), range(len(taps)))

@@ -27,8 +27,8 @@ def _lane_function(function: Callable[..., jax.Array]) -> Callable[..., jax.Arra
 def multiply(a: jax.Array, b: jax.Array) -> jax.Array:
     """The float product, rounded before anything is added to it."""
     product = jnp.float32(a) * jnp.float32(b)
-    # Compilers fuse no multiply-add across a select that they cannot prove idle. This one flushes
-    # the smallest subnormal, as the hardware mostly does anyway.
+    # A select that the compiler cannot remove prevents contraction into an FMA. It only flushes
+    # the smallest subnormal to zero, as the hardware mostly does anyway.
     return jnp.where(lax.bitcast_convert_type(product, jnp.int32) == 1, 0, product)
 
 
@@ -61,7 +61,7 @@ _divide.defjvps(lambda da, _, a, b: da / b, lambda db, quotient, a, b: -db * quo
 
 
 def decompose(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A normal float32's 24 significant bits and its biased exponent."""
+    """A normal float32's 24-bit significand and its biased exponent."""
     bits = lax.bitcast_convert_type(x, jnp.int32)
     return bits & 0x7FFFFF | 0x800000, bits >> 23 & 0xFF
 
@@ -132,7 +132,7 @@ def count_reached(thresholds: jax.Array, x: jax.Array) -> jax.Array:
     row: Any = jnp.arange(0, flat.size, length, dtype=jnp.int32).reshape(leading)
     x, row = jnp.broadcast_arrays(x, row)
     count = jnp.zeros_like(x, jnp.int32)
-    for level in reversed(range(length.bit_length())):
+    for level in reversed(range(length.bit_length())):  # A branchless binary search.
         candidate = jnp.minimum(count + (1 << level), length)
         reached = x >= gather(flat, row + candidate - 1)
         count = jnp.where(reached, candidate, count)

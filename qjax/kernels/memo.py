@@ -1,4 +1,4 @@
-"""What eager calls keep from one call to the next."""
+"""Caches for eager calls, such as that of values derived from an array of weights."""
 
 import dataclasses
 import itertools
@@ -15,14 +15,14 @@ from qjax.arrays import Array, is_traced
 Result = TypeVar("Result")
 
 _traces = itertools.count()
-# The number is in the shape, which can be read without waiting for the device.
+# Each retrace takes the next number. It is in the shape, which is read without a device sync.
 _trace_number = jax.jit(lambda: np.zeros((0, next(_traces)), np.int8))
 
 
 def eager_context() -> int | None:
     """A number that changes with any setting that would make `jax.jit` trace again.
 
-    It is `None` while a function is being compiled.
+    It is `None` inside a staging trace, such as that of `jax.jit`.
     """
     number = _trace_number()
     return None if isinstance(number, jax.core.Tracer) else number.shape[1]
@@ -44,7 +44,7 @@ class Recent(dict[Hashable, Any]):
 
 @dataclasses.dataclass
 class _Owner:
-    """What was derived from an array, and a copy of a NumPy array's contents at that time."""
+    """An array's cached results and, to detect mutation, a snapshot of a NumPy array's bytes."""
 
     reference: weakref.ref[Any]
     contents: tuple[Any, ...]
@@ -55,7 +55,7 @@ _owners: dict[int, _Owner] = {}
 
 
 def derived(array: Array, key: Hashable, derive: Callable[[], Result]) -> Result:
-    """`derive()`, which eager calls keep until `array` is freed or changed in place.
+    """`derive()`, cached in eager calls until `array` is freed or mutated.
 
     The result must depend on `array` and `key` alone, and must not be a view of `array`.
     """

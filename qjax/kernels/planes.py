@@ -1,4 +1,4 @@
-"""Integer convolution from int8 products, the only integer products that matrix units have."""
+"""Integer convolution split into int8 byte planes, since matrix units multiply only int8."""
 
 import dataclasses
 from collections.abc import Callable
@@ -22,7 +22,7 @@ def conv_by_bytes(
 ) -> jax.Array:
     """`conv(x, kernel, zero_point, bias)`; `multiply` applies an unpadded `Conv` to int8 arrays.
 
-    Terms may wrap on the way, which leaves a total that fits int32 exact.
+    Partial sums may wrap. Arithmetic is modulo 2**32, so a total that fits int32 is still exact.
     """
     x_planes, offset = _input_planes(conv, pad(x, conv.window, zero_point))
     window = dataclasses.replace(conv.window, padding=((0, 0),) * (x.ndim - 2))
@@ -43,13 +43,14 @@ def _input_planes(conv: Conv, x: Array) -> tuple[list[jax.Array], int]:
     for n in range(x.dtype.itemsize):
         byte = (x >> 8 * n).astype(np.int8)
         if n < x.dtype.itemsize - 1 or conv.x_format.max >> 8 * n > 127:
+            # Flipping the top bit turns an unsigned byte into a signed one that is 128 less.
             byte, offset = byte ^ np.int8(-128), offset + (128 << 8 * n)
         planes.append(byte)
     return planes, offset
 
 
 def kernel_planes(conv: Conv, kernel: Array) -> list[Array]:
-    """As few int8 arrays as are known to give `kernel == Σ planes[i] * 256**i`."""
+    """int8 arrays with `kernel == Σ planes[i] * 256**i`, as few as the weights' range allows."""
     assert conv.kernel_format is not None
     low, high = conv.kernel_format.min, conv.kernel_format.max
     if conv.constant is not None:

@@ -52,13 +52,13 @@ class Kernel:
         """Runs the kernel on the source's operands followed by the program's other ones."""
         params: dict[str, Any] = {"kernel": self}
         if isinstance(self.source, Conv) and self.source.constant:
-            # JAX's caches keep a primitive's parameters until a jaxpr among them dies. This empty
-            # one dies with the equation, and frees the weights.
+            # JAX's caches hold a primitive's parameters until a jaxpr among them is collected.
+            # This empty one is collected with the equation, which lets the weights be freed.
             params["lease"] = jax.make_jaxpr(lambda: ())()
         return kernel_p.bind(*self._alike(operands), **params)
 
     def _alike(self, operands: Sequence[Any]) -> Sequence[Any]:
-        """The operands with their explicit shardings reduced to one split of the batch."""
+        """Reshards explicitly sharded operands: alike on the batch axis, or else replicated."""
         if not is_sharded(operands):
             return operands
         batch = Batch.of(self, [jnp.shape(each) for each in operands])
@@ -82,7 +82,7 @@ class Kernel:
         return 1 if isinstance(self.source, KernelGradient) else self.summed
 
     def unpacked(self, operands: Sequence[Any]) -> tuple["Kernel", tuple[Any, ...]]:
-        """The same kernel and operands, with packed input bits spread out to int8."""
+        """The same kernel and operands, with packed input bits unpacked to int8 ±1."""
         if not (isinstance(self.source, Conv) and self.source.is_packed):
             return self, tuple(operands)
         source, words = dataclasses.replace(self.source, is_packed=False), operands[0]
@@ -100,11 +100,11 @@ class Kernel:
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """The first axis of a kernel's work, along which examples are independent.
+    """A kernel's leading axis, along which examples are independent.
 
     Attributes:
         separable: The operands that may differ from one example to the next.
-        spanning: Those of them that have the axis.
+        spanning: Those of them that have the batch axis, and are not broadcast along it.
     """
 
     rank: int

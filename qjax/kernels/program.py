@@ -23,7 +23,7 @@ PACK = "qjax_pack"
 # These give one value for each row, that is, for each run along the last axis.
 ROW_REDUCTIONS = ("qjax_row_max", "qjax_row_sum")
 
-# Only operations with one right answer are here: a kernel could not match XLA's `exp` or `tanh`.
+# Only exactly specified operations are here: a kernel could not match XLA's `exp` bit for bit.
 OPERATIONS: dict[str, Callable[..., jax.Array]] = {
     **{
         name: getattr(lax, name)
@@ -99,7 +99,7 @@ class Program:
 
     @functools.cached_property
     def per_row(self) -> set[int]:
-        """The steps that reduce a row, and those that vary with nothing else."""
+        """The instructions with one value a row: row reductions, and functions of those alone."""
         found: set[int] = set()
         for n, step in enumerate(self.instructions):
             inputs = step.inputs[step.operation in TABLE_OPERATIONS :]
@@ -118,7 +118,7 @@ class Program:
         }
 
     def lane_shapes(self, shapes: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
-        """The operands' shapes without the tables' own axes."""
+        """The operands' shapes as they broadcast, that is, without each table's last axis."""
         tables = self.tables
         return [shape[:-1] if n in tables else shape for n, shape in enumerate(shapes)]
 

@@ -1,6 +1,6 @@
-"""Running a native kernel on each device's share of the batch.
+"""Partitions a native kernel over the batch axis, with `custom_partitioning`.
 
-XLA cannot split a custom call, and it gathers the whole batch for a grouped convolution.
+XLA cannot partition a custom call, and it all-gathers the batch for a grouped convolution.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ def lower_by_shards(
     axes = ctx.module_context.axis_context
     batch = ctx.avals_in[batched[0]].shape[0]
     shards = math.gcd(batch, axes.num_devices)
-    # The partitioner wants devices to describe shardings with, and any will do.
+    # `custom_partitioning` needs a device assignment, but uses it only to describe shardings.
     devices = tuple(jax.devices("cpu")[: axes.num_devices])
     each_shard = jax.vmap(run, tuple(0 if n in batched else None for n in range(len(operands))))
 
@@ -85,7 +85,7 @@ def lower_by_shards(
 
 
 def _grid(array: jax.ShapeDtypeStruct, devices: Sequence[Any], shards: int) -> jax.sharding.Mesh:
-    """A mesh whose axis `shard` splits the array's first axis as its sharding does, if one can."""
+    """A mesh whose axis `shard` matches the sharding of the array's first axis, where possible."""
     shape = (len(devices),) * array.ndim
     count = math.gcd(shards, len(devices) // array.sharding.shard_shape(shape)[0])
     indices = array.sharding.devices_indices_map(shape)
@@ -95,4 +95,5 @@ def _grid(array: jax.ShapeDtypeStruct, devices: Sequence[Any], shards: int) -> j
 
 
 def _factors(name: str, rank: int, is_sharded: bool) -> list[str]:
+    """An array's factor names in a Shardy sharding rule."""
     return ["shard" if is_sharded and axis == 0 else f"{name}_{axis}" for axis in range(rank)]

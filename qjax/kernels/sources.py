@@ -26,7 +26,7 @@ class Constant:
 
     @classmethod
     def if_compiling(cls, array: Array) -> "Constant | None":
-        """`None` for traced weights, and in eager calls, which must not compile for new ones."""
+        """`None` for traced weights, and in eager calls, where new weights must not recompile."""
         return None if is_traced(array) or eager_context() is not None else cls(array)
 
     @functools.cached_property
@@ -109,7 +109,7 @@ class KernelGradient:
 
     def __call__(self, x: Array, gradient: Array, zero_point: Array) -> jax.Array:
         conv, real = Conv(self.window, self.groups), jnp.asarray(x, gradient.dtype) - zero_point
-        # The kernel varies over the gradient's manual axes, and is whole on explicit ones.
+        # The kernel varies over the gradient's manual axes, and is replicated on explicit ones.
         like = jax.typeof(gradient)
         whole = like.sharding.update(spec=jax.P())
         kernel = like.update(shape=self.result(x, gradient, zero_point).shape, sharding=whole)
@@ -151,6 +151,6 @@ Source = Conv | KernelGradient | Pool
 
 
 def pad(x: Array, window: Window, fill: Any) -> jax.Array:
-    """`x` with the window's padding written out."""
+    """Pads `x` with `fill` by the window's padding."""
     edges = [(0, 0, 0), *((low, high, 0) for low, high in window.padding), (0, 0, 0)]
     return lax.pad(x, jnp.asarray(fill).astype(x.dtype), edges)

@@ -14,7 +14,7 @@ from jax import lax
 from qjax.arrays import Array
 from qjax.kernels.sources import Conv, pad
 
-# Groups with up to this many channels leave a matrix product nothing to reuse.
+# With up to this many channels in a group, elementwise code beats a matrix product.
 _FEW_CHANNELS = 4
 # Larger windows run as a loop, which bounds both the program and the patches in memory.
 _UNROLLED_TAPS = 49
@@ -35,8 +35,9 @@ def conv_by_shifts(
 
 
 def slide(products: Callable[..., jax.Array], conv: Conv, x: jax.Array, kernel: Array) -> jax.Array:
-    """Convolves padded `x`, given the `products` of some taps' inputs and weights."""
+    """Convolves padded `x`. `products(groups, slices, weights)` sums the products of some taps."""
     window, rank = conv.window, x.ndim - 2
+    # The window's first `looped` axes run in a `scan`, and the others are unrolled.
     looped = next(n for n in range(rank + 1) if math.prod(window.shape[n:]) <= _UNROLLED_TAPS)
     steps = math.prod(window.shape[:looped])
     starts = np.argwhere(np.ones(window.shape)) * window.dilation

@@ -1,4 +1,4 @@
-"""Transposed convolution as one plain convolution for each phase of the stride."""
+"""Transposed convolution by polyphase decomposition: a plain one for each phase of the stride."""
 
 import functools
 import itertools
@@ -21,7 +21,7 @@ def conv_by_phases(
 
     The zeros are never made or multiplied. `convolve(part, window)` convolves the input itself,
     whose spatial shape is `spatial`, with part of the kernel. `window.padding` pads the input
-    after it is spread out.
+    after it is dilated.
     """
     if not (rank := len(spatial)):
         return convolve(kernel, window)
@@ -41,6 +41,7 @@ def conv_by_phases(
                 phase[axis] + tap * window.dilation[axis] - window.padding[axis][0]
                 for tap in range(window.shape[axis])
             ]
+            # Only these taps land on real inputs. The others land on the inserted zeros.
             taps = [tap for tap, position in enumerate(reach) if position % stride == 0]
             chosen.append(tuple(taps))
             reads = [reach[tap] // stride for tap in taps] or [0]

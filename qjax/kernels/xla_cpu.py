@@ -19,12 +19,12 @@ from qjax.kernels.primitive import Kernel
 from qjax.kernels.sources import Conv
 from qjax.kernels.taps import add_all, conv_by_shifts, has_narrow_groups, shifted_products, slide
 
-# Float32 holds every integer up to this size.
+# Float32 represents every integer up to this magnitude.
 _EXACT = 2**24
 
 
 def lower(kernel: Kernel, *operands: jax.Array) -> list[jax.Array]:
-    """Computes `kernel`, with the integers of its definition."""
+    """Computes `kernel`. Integer results equal those of its portable definition."""
     kernel, operands = kernel.unpacked(operands)
     conv = kernel.source
     if not isinstance(conv, Conv):
@@ -40,12 +40,13 @@ def lower(kernel: Kernel, *operands: jax.Array) -> list[jax.Array]:
 
 
 def _in_floats(x_reach: int, reach: int, conv: Conv, x: jax.Array, kernel: Array) -> jax.Array:
-    """Convolves padded int8 arrays whose codes are at most `x_reach` and `reach` in size."""
+    """Convolves padded int8 arrays with `|x| <= x_reach` and `|kernel| <= reach`."""
     *taps, channels, features = kernel.shape
     if isinstance(kernel, np.ndarray):
         bound = np.abs(kernel, dtype=np.int32).reshape(-1, features).sum(0).max()
     else:
         bound = math.prod(taps) * channels * reach
+    # Channels are summed in chunks short enough to be exact in float32.
     length = (
         channels if x_reach * bound <= _EXACT else _EXACT // (x_reach * reach * math.prod(taps))
     )
