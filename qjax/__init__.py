@@ -50,7 +50,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Imports what needs Flax on first use, so that running a file does not wait for it."""
+    """Imports the Flax-based API lazily, so that running a loaded model never imports Flax."""
     if name == "layers":
         return importlib.import_module("qjax.layers")
     if name in __all__:

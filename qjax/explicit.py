@@ -17,14 +17,14 @@ def is_sharded(tree: object) -> bool:
 
 
 def replicated(tree: Tree) -> Tree:
-    """`tree` with each array whole on every device."""
+    """`tree` with each explicitly sharded array replicated."""
     if not is_sharded(tree):
         return tree
     return jax.tree.map(lambda x: _resharded(x, x, None) if is_sharded(x) else x, tree)
 
 
 def by_batch(tree: Tree) -> Tree:
-    """`tree` with its largest arrays split alike along their first axis, and in no other way."""
+    """Shards the arrays of highest rank alike on the batch axis, and replicates all else."""
     if not is_sharded(tree):
         return tree
     arrays = [each for each in jax.tree.leaves(tree) if isinstance(each, jax.Array)]
@@ -33,6 +33,7 @@ def by_batch(tree: Tree) -> Tree:
     def has_batch(x: object) -> bool:
         return isinstance(x, jax.Array) and x.ndim == rank > 1 and x.shape[0] != 1
 
+    # The first array that is sharded on its batch axis decides the mesh axes for all.
     leader = next((x for x in arrays if has_batch(x) and _spec(x)[0]), None)
     if leader is None:
         return replicated(tree)

@@ -99,7 +99,7 @@ INT32 = Int(32)
 
 
 def reach_of(format: Format, zero_point: ArrayLike = 0) -> int:
-    """The largest size of a code less a known zero point."""
+    """The maximum of `|code - zero_point|` over the format, for a concrete zero point."""
     return max(format.max - int(np.min(zero_point)), int(np.max(zero_point)) - format.min)
 
 

@@ -1,4 +1,4 @@
-"""Interpreting a jaxpr on values of one's own."""
+"""A jaxpr interpreter whose values and per-equation rule are supplied by the caller."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -39,7 +39,7 @@ def interpret(
 
 
 def _split_broadcast(equation: Any) -> Any:
-    """A jaxpr of those two steps, if the equation is a broadcast that reorders axes."""
+    """A transpose and an in-order broadcast, as a jaxpr, if the broadcast reorders axes."""
     if equation.primitive.name != "broadcast_in_dim":
         return None
     axes = list(equation.params["broadcast_dimensions"])
@@ -51,7 +51,7 @@ def _split_broadcast(equation: Any) -> Any:
 
 
 def keeps_order(name: str, params: Mapping[str, Any]) -> bool:
-    """Whether an interpreted equation is a plain reshape, given that it keeps the size."""
+    """Whether an equation that keeps the element count also keeps their row-major order."""
     is_plain = name == "reshape" and not params.get("dimensions")
     return is_plain or name in ("squeeze", "broadcast_in_dim")
 

@@ -13,7 +13,7 @@ Arguments = ParamSpec("Arguments")
 def standard_promotion(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Decorates a function to run under JAX's default rules, however strict the caller's are.
 
-    It goes on entry points, and on the rules that JAX calls after those have returned.
+    It goes on entry points, and on JVP, batching and lowering rules, which JAX calls later.
     """
 
     @functools.wraps(function)

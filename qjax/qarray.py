@@ -85,7 +85,7 @@ class Grid:
         return _dequantize(codes, self.scale, self.zero_point)
 
     def checked(self, name: str = "grid") -> "Grid":
-        """The grid as a float32 and an int32 array, refusing known values that make no sense."""
+        """Validates concrete values, and casts the scale to float32 and the zero point to int32."""
         if not isinstance(self.format, Format):
             raise TypeError(f"{name}.format must be a qjax.Int or BIPOLAR, got {self.format!r}")
         scale = as_array(f"{name}.scale", self.scale)
@@ -109,7 +109,7 @@ class QArray:
     Attributes:
         codes: An array of `grid.format.dtype`.
         grid: The scale, zero point and format.
-        carrier: The real values, tied to whatever produced them; `None` if nothing did.
+        carrier: The float values through which gradients flow; `None` if there are none.
 
     Example:
         >>> qjax.QArray(jnp.int8([1, 4]), qjax.Grid(0.5, 1, qjax.Int(8))).dequantize().tolist()
@@ -173,7 +173,7 @@ class QArray:
 @jax.jit
 @standard_promotion
 def _dequantize(codes: Array, scale: Any, zero_point: Any) -> jax.Array:
-    """`freeze` recognises this function by its name."""
+    """Jitted so that `freeze` can find it by name in a jaxpr."""
     offsets = jnp.asarray(codes, jnp.int32) - jnp.asarray(zero_point, jnp.int32)
     return offsets.astype(jnp.float32) * jnp.asarray(scale, jnp.float32)
 

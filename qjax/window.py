@@ -58,7 +58,7 @@ class Window:
     def transposed(
         cls, spatial: Sequence[int], shape: Sizes, strides: Sizes, padding: Padding, dilation: Sizes
     ) -> "Window":
-        """Like `over`, for `lax.conv_transpose`: `strides` spread the input before it is padded."""
+        """Like `over`, for `lax.conv_transpose`: `strides` dilate the input before it is padded."""
         steps = per_dimension("strides", strides, len(spatial))
         if padding in ("SAME", "VALID"):
             pairs = []
@@ -73,6 +73,7 @@ class Window:
 
     @property
     def taps(self) -> int:
+        """The number of positions in the window."""
         return math.prod(self.shape)
 
     @property

@@ -1,4 +1,4 @@
-"""The one description of a frozen network, and its execution."""
+"""A frozen network: its graph, its execution and its derivatives."""
 
 from qjax.network.execution import execute
 from qjax.network.graph import Node, Tensor, needed

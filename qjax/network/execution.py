@@ -24,7 +24,7 @@ def execute(
 
 
 def _chains(nodes: Sequence[Node], kept: Sequence[str]) -> Iterable[list[Node]]:
-    """Groups each node with the elementwise ones that alone read each other's results."""
+    """Fuses each elementwise node with the producers of which it is the only consumer."""
     uses = collections.Counter([*kept, *(name for node in nodes for name in node.inputs)])
     chains: dict[str, list[Node]] = {}
     for node in nodes:

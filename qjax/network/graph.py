@@ -20,7 +20,7 @@ class Tensor:
     Attributes:
         shape: The shape for one example, batch axis included; that axis grows with the batch.
         format: The codes that it holds, or `None` if it holds float32.
-        scale: The real value of one step, or a tuple of them along the last axis.
+        scale: The real distance between adjacent codes, or a tuple of them along the last axis.
         zero_point: The code that stands for zero.
     """
 
@@ -56,7 +56,7 @@ class Tensor:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node:
-    """A step, the names of the tensors that it reads, and the tensor that it makes."""
+    """A step, the names of the tensors that it reads, and the tensor that it produces."""
 
     step: Step
     inputs: tuple[str, ...] = static()
@@ -64,7 +64,7 @@ class Node:
 
 
 def needed(nodes: Sequence[Node], names: Iterable[str], given: Container[str] = ()) -> list[Node]:
-    """The nodes that the named tensors depend on, in order, once the `given` ones are known."""
+    """The nodes that the named tensors depend on, in order, stopping at the `given` ones."""
     found, wanted = [], set(names)
     for node in reversed(nodes):
         if node.output.name in wanted and node.output.name not in given:

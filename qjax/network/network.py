@@ -1,4 +1,4 @@
-"""A frozen network as users call it."""
+"""`Network`: the public interface of a frozen model, and its input checks."""
 
 import collections
 import dataclasses
@@ -31,7 +31,7 @@ class Network:
     steps without their rounding.
 
     Attributes:
-        nodes: In an order in which they can run.
+        nodes: In topological order.
         inputs: The tensors that `__call__` takes; a quantizer is a node like any other.
         outputs: The names of the tensors that `__call__` returns.
         target: The name of the runtime whose codes it gives.
@@ -80,7 +80,7 @@ class Network:
 
     @functools.cached_property
     def integer_inputs(self) -> tuple[Tensor, ...]:
-        """For each input, the tensor of codes that it first becomes."""
+        """For each input, the first quantized tensor downstream of it, or else the input."""
 
         def follow(tensor: Tensor) -> Tensor:
             readers = [node for node in self.nodes if tensor.name in node.inputs]
@@ -94,7 +94,7 @@ class Network:
 
     @functools.cached_property
     def integer_outputs(self) -> tuple[Tensor, ...]:
-        """For each output, the last tensor of codes that it comes from."""
+        """For each output, the last quantized tensor upstream of it, or else the output."""
         makers = {node.output.name: node for node in self.nodes}
 
         def follow(name: str) -> Tensor:
@@ -146,6 +146,7 @@ class Network:
         return [from_inputs(self.inputs), from_inputs(self.integer_inputs)]
 
     def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the cached properties, since jitted closures cannot be pickled."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
 
@@ -208,7 +209,7 @@ def _checked(inputs: Sequence[Tensor], values: Sequence[Any]) -> list[Any]:
 
 
 def _narrowed(name: str, codes: Array, format: Format) -> Array:
-    """Traced codes in the format's dtype, into which a plain cast could wrap them."""
+    """Casts traced codes to the format's dtype after a range check, since a cast could wrap."""
     if codes.dtype.itemsize <= format.dtype.itemsize:
         raise ValueError(
             f"{name} must lie in [{format.min}, {format.max}], got traced {codes.dtype}, whose "

@@ -1,4 +1,4 @@
-"""The pytrees and types in which a frozen network takes its inputs and gives its results."""
+"""The pytree structures and dtypes of a frozen network's arguments and results."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ from qjax.network.graph import Tensor
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
-    """How the model that a network was frozen from is called.
+    """The calling convention of the model that a network was frozen from.
 
     Attributes:
         arguments: The tuple of its arguments, whose leaves are the network's inputs.
@@ -27,7 +27,7 @@ class Signature:
     results: PyTreeDef
 
     def leaves(self, arguments: tuple[Any, ...]) -> Sequence[Any]:
-        """The inputs, from the model's own arguments or from the leaves themselves."""
+        """Flattens arguments that have the model's structure, or that are flat already."""
         if self.arguments == _flat(len(self.dtypes)):
             return arguments
         leaves, structure = jax.tree.flatten(arguments)
@@ -36,7 +36,7 @@ class Signature:
         return leaves
 
     def real_leaves(self, arguments: tuple[Any, ...], inputs: Sequence[Tensor]) -> Sequence[Any]:
-        """`leaves`, with floats for the integers that stand for real values, as pixels do."""
+        """`leaves`, cast to float32 where the model took integers, such as pixels, as values."""
         leaves = list(self.leaves(arguments))
         for n, (leaf, dtype, tensor) in enumerate(zip(leaves, self.dtypes, inputs, strict=False)):
             if dtype.kind in "biu" and tensor.format is None and hasattr(leaf, "astype"):

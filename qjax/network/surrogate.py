@@ -1,4 +1,4 @@
-"""A frozen network's derivatives: those of each step without its rounding, at the exact codes.
+"""A frozen network's straight-through derivatives: each step's without rounding, at exact codes.
 
 A rule takes its inputs' codes as floats and gives its output's unrounded codes. A float tensor
 counts as codes of scale 1.
@@ -37,7 +37,7 @@ def with_derivatives(
 ) -> list[jax.Array]:
     """`results`, the named tensors as computed from `arrays`, with the surrogate's derivatives."""
     floats = {name: y for name, y in zip(names, results, strict=True) if y.dtype.kind == "f"}
-    # Known constants stay known. Traced ones are arguments, since the surrogate is traced later.
+    # The surrogate is traced later, so it may close over concrete constants but not over tracers.
     leaves, structure = jax.tree.flatten(nodes)
     traced = {n: leaf for n, leaf in enumerate(leaves) if is_traced(leaf)}
     known = [None if n in traced else leaf for n, leaf in enumerate(leaves)]
@@ -57,6 +57,7 @@ def with_derivatives(
 def _unrounded(
     nodes: Sequence[Node], feeds: Mapping[Tensor, jax.Array], names: Sequence[str]
 ) -> dict[str, jax.Array]:
+    """The named tensors' exact values, with the gradients of the steps' rules."""
     tensors = {each.name: each for each in (*feeds, *(node.output for node in nodes))}
     given = {tensor.name: array for tensor, array in feeds.items()}
     nodes = needed(nodes, names, given)
@@ -85,6 +86,7 @@ def _real(grid: Tensor | Grid, codes: jax.Array) -> jax.Array:
 
 
 def _codes(out: Tensor, real: jax.Array, limits: steps.Activation = steps.UNBOUNDED) -> jax.Array:
+    """Real values as unrounded codes, with no gradient where the activation or format clips."""
     real = jnp.where((real <= limits[0]) | (real >= limits[1]), lax.stop_gradient(real), real)
     return _saturated(out.format, real / jnp.asarray(out.scale) + out.zero_point)
 
@@ -97,13 +99,13 @@ def _is_inside(format: Format | None, codes: jax.Array) -> jax.Array:
 
 
 def _saturated(format: Format | None, codes: jax.Array) -> jax.Array:
-    """Nothing passes where rounding would clip."""
+    """Stops the gradient where the rounded code would saturate."""
     return jnp.where(_is_inside(format, codes), codes, lax.stop_gradient(codes))
 
 
 def _float(value: Any) -> jax.Array:
     if isinstance(value, ops.Wide):
-        # With a signed low word, a small negative number does not cancel.
+        # A signed low word avoids catastrophic cancellation for small negative numbers.
         low = jnp.asarray(value.low).astype(jnp.int32)
         return jnp.float32(value.high + (low < 0)) * 2.0**32 + jnp.float32(low)
     return jnp.float32(0 if value is None else value)
@@ -197,7 +199,7 @@ def _threshold(step: steps.Threshold, inputs: Any, out: Tensor, x: jax.Array) ->
     x = x if step.signs is None else x * step.signs
     if step.thresholds.shape[-1] > 1:
         return ops.multithreshold(x, step.thresholds, height)
-    # One threshold says nothing of the scale of x, so the example's own size sets the ramp's width.
+    # A single threshold has no gap to set the ramp's width, so the example's RMS sets it.
     width = jnp.sqrt(jnp.mean(lax.stop_gradient(x) ** 2, range(1, x.ndim), keepdims=True))
     distance = (x - _float(step.thresholds[:, 0])) / jnp.where(width > 0, width, 1)
     return height / 2 * jnp.where(jnp.abs(distance) <= 1, distance, 0)
@@ -214,7 +216,7 @@ def _table(step: steps.Table, inputs: Any, out: Tensor, x: jax.Array) -> jax.Arr
         return _difference(0, inputs[0].format, step, x)
     function = NAMED[name].on_device if name in NAMED else getattr(jax.nn, name)
     passes = _is_inside(out.format, _codes(out, function(lax.stop_gradient(real))))
-    # Elsewhere the derivative may be infinite, and must not reach x even multiplied by zero.
+    # The double `where`: an infinite derivative in the saturated region, times zero, would be NaN.
     return _codes(out, function(jnp.where(passes, real, lax.stop_gradient(real))))
 
 

@@ -108,7 +108,7 @@ def binarize(x: Array, thresholds: Any = 0, mask: Any = True) -> PackedBits:
             )
     if mask.dtype != bool:
         raise TypeError(f"mask must hold booleans, got dtype {mask.dtype}")
-    # Vectors reach a kernel as operands; scalars would be compiled into it.
+    # Scalars would be baked into the kernel as literals, so each new value would recompile it.
     return _binarize(x, thresholds.reshape(-1), mask.reshape(-1))
 
 
@@ -129,7 +129,7 @@ def binary_conv(
     feature_group_count: int = 1,
     epilogue: kernels.Epilogue | None = None,
 ) -> Any:
-    """The convolution of ±1 values: matching bits less differing ones, as int32.
+    """The convolution of ±1 values: matching bits minus differing bits, as int32.
 
     To train, pass both operands unpacked. `BIPOLAR` `QArray`s give a `QArray` of the same sums,
     and floats give the sums of their signs as floats, with the clipped estimator's gradient.

@@ -129,7 +129,7 @@ def conv_transpose(
 ) -> Any:
     """Transposed convolution, as `lax.conv_transpose` and `nnx.ConvTranspose` define it.
 
-    `x` is spread out by `strides`, padded by `padding` and convolved with `kernel`, which is not
+    `x` is dilated by `strides`, padded by `padding` and convolved with `kernel`, which is not
     flipped. The other arguments are those of `conv`.
 
     Example:
@@ -198,7 +198,7 @@ def _linear(
 def spatial_shapes(
     x_shape: tuple[int, ...], kernel_shape: tuple[int, ...], groups: int
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The input's and the window's spatial shapes, once the channels are seen to fit."""
+    """Checks ranks, channels and groups, and returns the input's and window's spatial shapes."""
     if not 3 <= len(x_shape) <= 5:
         raise ValueError(
             f"x must have shape (batch, *spatial, channels) with 1 to 3 spatial dimensions, "

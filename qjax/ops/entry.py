@@ -1,4 +1,4 @@
-"""What every public op does before its own work."""
+"""The decorator of public ops, which normalizes shardings and promotion rules."""
 
 import functools
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from qjax.promotion import Arguments, Result, standard_promotion
 
 
 def op(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Makes it take any sharding and promotion rules. Only its first argument has a batch."""
+    """Shards the first argument by batch, replicates the rest, and uses standard promotion."""
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **options: Arguments.kwargs) -> Result:

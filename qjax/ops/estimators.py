@@ -18,7 +18,7 @@ from qjax.ops.quantize import quantize
 from qjax.promotion import standard_promotion
 from qjax.qarray import Grid, QArray, real_values, with_gradient_of, with_slope
 
-# The derivative that stands in for a step's, as an elementwise function.
+# A surrogate derivative for a step function, applied elementwise.
 Estimator = Callable[[jax.Array], jax.Array]
 
 

@@ -27,7 +27,7 @@ def split(ratio: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def times(a: Any, b: Any) -> Any:
-    """`a * b / 2**31` on int32, with ties up."""
+    """gemmlowp's rounding doubling high multiply: `a * b / 2**31` on int32, with ties up."""
     if is_traced(a, b):
         return kernels.multiply_q31(a, b, np.int32(2**30))
     return (np.asarray(a, np.int64) * np.asarray(b) + 2**30 >> 31).astype(np.int32)
@@ -37,7 +37,7 @@ def exp_on_negatives(a: np.ndarray, integer_bits: int) -> np.ndarray:
     """`exp(a)` on the host, for int32 `a <= 0` with up to 5 integer bits."""
     a, quarter = np.asarray(a, np.int32), 29 - integer_bits
     rest = a % 2**quarter - 2**quarter
-    # A Taylor series about -1/8 covers the last quarter; each bit of the rest is a factor.
+    # A Taylor series about -1/8 covers [-1/4, 0). Each higher bit of `a` multiplies by a constant.
     u = (rest << integer_bits) + 2**28
     square = times(u, u)
     higher = times((times(square, square) + 2 >> 2) + times(square, u), 715827883) + square

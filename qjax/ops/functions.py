@@ -1,4 +1,4 @@
-"""The real functions that tables know by name: on the host to build, and in JAX to train."""
+"""The functions behind lookup tables: on the host to fill a table, and in JAX for gradients."""
 
 import contextlib
 import ctypes
@@ -92,8 +92,8 @@ def fill_on_host(fill: Callable[..., np.ndarray], function: RealFunction, *grids
     """`on_host` of `fill(function, *grids)`, where `function` may call JAX.
 
     A callback that calls JAX can deadlock. So one run of `fill` collects the points that it asks
-    for, the device evaluates them, and a second run gets those values. Known grids go the same
-    way, which gives the same bits.
+    for, the device evaluates them, and a second run replays those values. Concrete grids take the
+    same path, so eager and jitted tables agree bit for bit.
     """
     if not callable(function) or isinstance(function, _WithoutJax):
         return on_host(functools.partial(fill, function), *grids)
@@ -124,7 +124,7 @@ def fill_on_host(fill: Callable[..., np.ndarray], function: RealFunction, *grids
 
 
 def _calls_jax(function: Callable[[Any], Any]) -> bool:
-    """Whether it calls JAX on a Python float of any size or sign."""
+    """Whether it calls JAX, probed at Python floats of both signs and many magnitudes."""
     points = [0.0, *(factor * 2.0**n for n in range(-10, 11) for factor in (1, -1, 1.5, -1.5))]
     try:
         return bool(jax.make_jaxpr(lambda: [_at(function, x) for x in points])().eqns)

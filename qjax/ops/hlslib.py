@@ -1,4 +1,4 @@
-"""The rest of FINN's streaming layers: shifted and global sums, and an offset ReLU."""
+"""Layers from FINN's hlslib: pooling by a shift, global sum pooling, and a ReLU with an offset."""
 
 from typing import Any
 
@@ -50,7 +50,7 @@ def shift_pool(
 def quant_avg_pool(
     x: Array | QArray, window_shape: Sizes, strides: Sizes, *, in_bits: int, out_bits: int
 ) -> Any:
-    """QONNX's QuantAvgPool2d: `shift_pool` by as much as brings the largest sum to `out_bits`.
+    """QONNX's QuantAvgPool2d: `shift_pool`, shifted so that the largest sum fits `out_bits`.
 
     Example:
         >>> x = jnp.full((1, 2, 2, 1), 15, jnp.int8)

@@ -49,11 +49,11 @@ def _top_labels(x: jax.Array, k: int) -> jax.Array:
     last = np.uint32(2**_INDEX_BITS - 1)
 
     def best(x: jax.Array, reversed_indices: jax.Array) -> list[jax.Array]:
-        """One pass for each label, over keys that hold a value and, below it, its index."""
+        """One pass for each label, over keys with the value high and the reversed index low."""
         keys = jnp.uint32(jnp.int32(x) - np.iinfo(x.dtype).min) << _INDEX_BITS | reversed_indices
         found = [kernels.row_max(keys)]
         for _ in range(k - 1):
-            # Keys below the last one found wrap around to the top.
+            # In unsigned subtraction smaller keys wrap to the top, so this finds the next best.
             found.append(found[-1] + kernels.row_max(keys - found[-1]))
         return [jnp.int32(~key & last) for key in found]
 

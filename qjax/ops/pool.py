@@ -256,7 +256,7 @@ def _average(
         )
 
     def finish(mean: jax.Array) -> Any:
-        # A mean never saturates, but this narrows fastest.
+        # A mean never saturates, but a saturating cast compiles to the CPU's pack instructions.
         return then(epilogue, saturate(mean + offset, format_of(x.dtype)))
 
     def in_floats(sums: jax.Array) -> Any:
@@ -267,7 +267,8 @@ def _average(
     def in_integers(sums: jax.Array, high: Any = 0) -> Any:
         whole, rest = jnp.divmod(sums, counts)
         whole += high << 16
-        # Sign, parity and where the rest lies among 0, 1/2 and 1 are all that rounding needs.
+        # Rounding needs only the quotient's sign and parity, and the remainder's guard and sticky
+        # bits. `round_shift` runs on a small stand-in that has those.
         is_negative = whole + offset < offset if bits == 32 else whole < 0
         stub = (whole & 1) - 2 * jnp.int32(is_negative)
         quarters = jnp.int32(rest > 0) + jnp.int32(rest >= counts - rest) + (rest > counts - rest)
@@ -277,7 +278,7 @@ def _average(
         # Below 2**23, a float32 quotient is on the same side of every tie as the true one.
         divide = in_floats if taps << bits <= 2**23 else in_integers
         return _offset_sums(window, "sum", divide, x, zero_point)
-    # Each half's sum fits int32.
+    # int32 inputs are summed as two 16-bit halves, each of whose sums fits int32.
     high, rest = jnp.divmod(_offset_sums(window, "sum", None, x >> 16, zero_point >> 16), counts)
     return _offset_sums(
         window,

@@ -17,7 +17,7 @@ from qjax import kernels
 from qjax.kernels.sources import pad
 from qjax.window import Window
 
-# Past this many terms, compiling them costs more than XLA's own rule does.
+# Past this many unrolled terms, compile time outweighs the gain over XLA's own rule.
 _MOST_TERMS = 81
 _NO_TAP = 255
 
@@ -45,7 +45,7 @@ def max_surrogate(window: Window, x: jax.Array, keys: jax.Array, maxima: jax.Arr
         if not (inside := is_inside[*map(slice, starts, ends, window.strides)]).all():
             wins &= inside[None]
         winners = jnp.where(wins, tap, winners)
-    # XLA would search each window again for every input in it, unless a kernel comes between.
+    # The kernel is a fusion barrier: XLA would repeat each window's argmax for every input in it.
     return _select(window, x, kernels.pointwise(lambda tap: jnp.minimum(tap, window.taps), winners))
 
 

@@ -26,7 +26,7 @@ SINGLE_ROUNDINGS = (
 ROUNDINGS = (*SINGLE_ROUNDINGS, "double", "double_ceil", "float32", "float64")
 _TIES_UP = ("half_ceil", "double_ceil", "double")
 
-# Adding this rounds a float32 to even, and leaves the integer plus `ROUNDER_BITS` in its bits.
+# Magic-number rounding: the float32 `x + ROUNDER` has the bits `ROUNDER_BITS + round_even(x)`.
 ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 
 
@@ -92,7 +92,7 @@ def requantize(
         return requantize_wide(acc, multiplier, shift, rounding, zero_point, format)
 
     xp = namespace(multiplier, shift, zero_point)
-    # Vectors reach a kernel as operands; scalars would be compiled into it.
+    # Scalars would be baked into the kernel as literals, so each new value would recompile it.
     multiplier, shift, zero_point = (
         xp.array(value, np.int32, ndmin=min(acc.ndim, 1))
         for value in (multiplier, shift, zero_point)
@@ -159,7 +159,7 @@ def _scale_high_word(
     rounding: str,
     format: Int,
 ) -> jax.Array:
-    """The usual case, in the fewest steps. `offset` holds the half and the zero point."""
+    """The fast path, for shifts above 32. `offset` holds the rounding term and the zero point."""
     acc, addend = acc.astype(jnp.int32), 0 if rounding == "half_ceil" else 2**30
     product = kernels.multiply_q31(acc, multiplier, addend)
     if rounding == "double":
@@ -178,7 +178,7 @@ def _scale_down(
     rounding: str,
     format: Int,
 ) -> jax.Array:
-    """Scales by `multiplier / 2**(31 + shift)`, in two roundings where `twice` is -1, not 0."""
+    """Scales by `multiplier / 2**(31 + shift)`. The mask `twice` is -1 for double rounding."""
     acc, is_double = acc.astype(jnp.int32), rounding.startswith("double")
     product = kernels.multiply_q31(acc, multiplier, twice & 2**30 if is_double else 0)
     if rounding == "double":
@@ -192,12 +192,15 @@ def _scale_down(
 
 
 def _fit_shift(multiplier: Array, shift: Array, rounding: str) -> tuple[Array, ...]:
-    """Shifts the operands left until the product has 33 bits to lose, as `_scale_down` needs."""
+    """Shifts the operands left until the right shift is at least 33, as `_scale_down` needs.
+
+    Returns the sums' clip bounds and left shift, then `_scale_down`'s multiplier, shift and mask.
+    """
     xp = namespace(multiplier, shift)
     size = xp.abs(multiplier)
     twice = (shift > 31) & rounding.startswith("double")
     lacking = xp.where(twice, 0, xp.maximum(33 - shift, 0))
-    # The multiplier takes what it can. Past that, a sum that would overflow saturates anyway.
+    # The multiplier's headroom is used first, then the sums'. One that overflows saturates anyway.
     own = xp.minimum(lacking, 31 - np.frexp(size)[1] if xp is np else jax.lax.clz(size) - 1)
     multiplier, left = multiplier << own, xp.minimum(lacking - own, 27)
     is_large = (shift < 33) & (xp.abs(multiplier) >= 2**30)
@@ -220,7 +223,7 @@ def _scale_by_any(acc: jax.Array, *constants: jax.Array, rounding: str, format: 
 def _scale_floats(
     acc: jax.Array, ratio: jax.Array, zero_point: jax.Array, *, format: Int
 ) -> jax.Array:
-    # The bits of positive floats rise with their values, so large ones saturate unclipped.
+    # Positive floats order as their bits do, so large ones saturate without an upper clip.
     scaled = jnp.maximum(acc.astype(jnp.float32) * ratio, -(2.0**22)) + ROUNDER
     bits = jax.lax.bitcast_convert_type(scaled, jnp.int32)
     return saturate(bits + (zero_point - ROUNDER_BITS), format)

@@ -135,6 +135,7 @@ def _row_sums(terms: jax.Array) -> jax.Array:
 def _softmax8(format: Int, distance: jax.Array, table: jax.Array) -> jax.Array:
     exponentials = kernels.take(table, distance)
     sums = _row_sums((exponentials >> 11) + 1 >> 1)
+    # Normalizes the sum to [1, 2), as gemmlowp's reciprocal needs.
     headroom = lax.clz(sums)
     reciprocal = fixed_point.one_over_one_plus(sums << headroom & fixed_point.ONE)
     shift = jnp.minimum(42 - format.bits - headroom, 31)
@@ -153,6 +154,7 @@ def _softmax16(
     exponentials = jnp.int32(lookup(requantize(-distance, multiplier, shift, **options), exp))
     sums = _row_sums(exponentials)
     headroom = lax.clz(sums)
+    # The sum is normalized to [1, 2), and then mapped to the int16 input of the reciprocal table.
     fraction = ((sums << headroom - 1 >> 13) + 1 >> 1) - 98304
     factor = jnp.int32(lookup(saturate(fraction, Int(16)), reciprocal))
     return jnp.int16(jnp.clip((exponentials * factor >> 30 - headroom) + 1 >> 1, 0, 32767))

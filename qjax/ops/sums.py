@@ -18,7 +18,7 @@ _BYTE = Int(8, signed=False)
 
 
 class Coding(NamedTuple):
-    """What a caller says of the integers in a convolution's operands."""
+    """The zero points and formats that a caller gives for a convolution's integer operands."""
 
     x_zero_point: Any
     kernel_zero_point: Any
@@ -96,7 +96,7 @@ class IntegerOperands:
             return accumulate(
                 self.x, self.x_zero_point, self.x_format, zeros, lambda s: finish(Wide.of(s))
             )
-        # Each byte's sum fits int32.
+        # 16-bit inputs are convolved as a high and a low byte, each of whose sums fits int32.
         x, zero_point = jnp.asarray(self.x), self.x_zero_point
         top = INT8 if x.dtype == np.int16 else _BYTE
         high = accumulate((x >> 8).astype(top.dtype), zero_point >> 8, top, zeros, None)
@@ -121,7 +121,7 @@ def _centred(kernel: Array, zero_point: Array, dtype: np.dtype) -> Array:
 def _operand(
     name: str, codes: Array, zero_point: Any, format: Format | None, zero_points: int
 ) -> tuple[Array, Array, Format, int]:
-    """Checks one operand, and bounds the size of `codes - zero_point`."""
+    """Checks one operand. Returns its codes, zero point, format and `max |code - zero_point|`."""
     if format is None:
         format = format_of(codes.dtype) if codes.dtype.itemsize <= 2 else _narrowest(name, codes)
     elif not isinstance(format, Format) or format.bits > 16:
@@ -143,7 +143,7 @@ def _operand(
 
 
 def _narrowest(name: str, codes: Array) -> Format:
-    """The format for known integers whose dtype is too wide to bound their sums."""
+    """The format for concrete integers whose dtype is too wide to bound their sums."""
     if is_traced(codes):
         raise TypeError(
             f"{name} must have an 8- or 16-bit dtype when it is traced, got {codes.dtype}; "

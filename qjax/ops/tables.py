@@ -176,7 +176,7 @@ def lut_exp(
 
 
 def table_codes(x: Any) -> Array:
-    """`x`, if its type is one that tables take."""
+    """Checks that `x` has a dtype that lookup tables take."""
     x = as_integers("x", x)
     if x.dtype not in (np.int8, np.uint8, np.int16):
         raise TypeError(f"x must hold int8, uint8 or int16 codes, got {x.dtype}")
@@ -208,13 +208,13 @@ def _surrogate(function: Callable[..., Any], x: jax.Array, y: jax.Array, grid: G
     )
     real, half = lax.stop_gradient(function(x)), lax.stop_gradient(grid.scale) / 2
     passes = (real >= low - half) & (real <= high + half)
-    # Elsewhere the derivative may be infinite, and must not reach `x` even multiplied by zero.
+    # The double `where`: an infinite derivative in the saturated region, times zero, would be NaN.
     inside = jnp.where(passes, function(jnp.where(passes, x, lax.stop_gradient(x))), 0)
     return inside + lax.stop_gradient((y - inside) / grid.scale) * grid.scale
 
 
 def _build(rule: str, function: RealFunction, *grids: Grid) -> np.ndarray:
-    # Eager calls ask for the same table again and again. A user's function may have changed.
+    # Tables of named functions are cached. A user's function may have state, so its table is not.
     fill = _fill if isinstance(function, str) else _fill.__wrapped__
     return fill(function, rule, *jax.tree.map(lambda value: value.flat[0], grids)).copy()
 
@@ -264,6 +264,7 @@ def interpolated_entries(
     points = low + np.arange(513, dtype=precision) * step
     values, middles = evaluate(points) * gain, evaluate(points[:-1] + step / 2) * gain
     samples = round_away(values[:-1])
+    # Each entry is biased by half of the interpolation error at its segment's midpoint.
     error = round_away((values[1:] + samples) / 2) - round_away(middles)
     if precision == np.float32:
         # Where the function overflows, LiteRT's entries are the lowest code and then 0.

@@ -53,7 +53,7 @@ def multithreshold(
     x = real_values("x", x)
     if is_integer(x):
         x = as_integers("x", x)
-    # Known thresholds keep their 64 bits until the type of `x` is taken into account.
+    # NumPy thresholds stay 64-bit until `_comparable` has rounded them for the dtype of `x`.
     thresholds = namespace(thresholds).asarray(thresholds)
     shape = _table_shape(x.shape, thresholds.shape, channel_axis)
     scale, bias = as_array("out_scale", out_scale), as_array("out_bias", out_bias)
@@ -67,7 +67,7 @@ def multithreshold(
     table = _sorted(table) if shape[-1] > _UNROLLED else table
     if reachable is not None:
         reachable = reachable.reshape(shape[:-1])
-    # A plain count, or the usual codes of a quantizer, need no operands.
+    # A concrete integer scale and bias are baked into the kernel as literals.
     is_fixed = not is_traced(scale, bias) and is_integer(scale) and is_integer(bias)
     fixed = (int(scale), int(bias)) if is_fixed else None
     operands = (x, table.reshape(shape), reachable, scale, bias)
@@ -161,9 +161,10 @@ def _result_type(x: Array, count: int, scale: Array, bias: Array, dtype: Any) ->
 
 
 def _comparable(thresholds: Array, dtype: np.dtype) -> tuple[Array, Array | None]:
-    """Thresholds that compare with `dtype` as the given ones do.
+    """Casts thresholds so that comparing values of `dtype` with them gives the same answers.
 
-    No int32 is above them all, so if need be, each channel's count of reachable thresholds follows.
+    A threshold above int32 becomes `INT32.max`, which an input can equal. The second result then
+    caps each channel's count at its number of reachable thresholds.
     """
     xp = namespace(thresholds)
     if not jnp.issubdtype(dtype, jnp.integer):
@@ -208,7 +209,7 @@ def _count(
 
 
 def _interpolate(x: jax.Array, thresholds: jax.Array, scale: Any, bias: Any) -> jax.Array:
-    """The surrogate: `i + 1/2` at threshold `i`, and straight in between."""
+    """The surrogate: `i + 1/2` at threshold `i`, and linear in between."""
     x, knots, length = x.astype(jnp.float32), _sorted(jnp.asarray(thresholds)), thresholds.shape[-1]
     search = functools.partial(kernels.count_reached, lax.stop_gradient(knots))
     count = kernels.pointwise(search, lax.stop_gradient(x))

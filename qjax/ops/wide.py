@@ -13,7 +13,7 @@ from qjax import kernels
 from qjax.arrays import Array
 from qjax.formats import Int
 
-# An integer's size as uint32 arrays, least significant first.
+# An integer's magnitude as uint32 limbs, least significant first.
 Words = list[Any]
 
 
@@ -65,7 +65,7 @@ def requantize_wide(
 ) -> jax.Array:
     """`requantize` for products of up to 128 bits."""
     rank = min(len(acc.shape), 1)
-    # Vectors reach a kernel as operands; scalars would be compiled into it.
+    # Scalars would be baked into the kernel as literals, so each new value would recompile it.
     constants = jax.tree.map(
         lambda each: each.reshape(each.shape or (1,) * rank), (multiplier, shift, zero_point)
     )
@@ -135,6 +135,7 @@ def _add_word(words: Words, addend: jax.Array) -> Words:
 
 
 def _multiply(a: Words, b: Words) -> Words:
+    """Schoolbook multiplication of limbs."""
     product: Words = []
     for row, factor in enumerate(a):
         earlier, product, carry = product[row:], product[:row], None
@@ -149,9 +150,9 @@ def _multiply(a: Words, b: Words) -> Words:
 
 
 def _round_off(words: Words, bits: jax.Array, most: int, rounding: str, sign: Any) -> Words:
-    """The size of `round(value / 2**bits)`, for `bits` from 0 to `most`."""
+    """The magnitude of `round(value / 2**bits)`, for `bits` from 0 to `most`."""
     zero, bits = np.uint32(0), jnp.uint32(bits)
-    # The first word holds the fraction, and `lost` whatever falls off its end.
+    # The first word holds the fraction, and `lost` collects the sticky bits below it.
     words = [zero, *words]
     lost: Any = zero
     for count in (1, 2)[: most.bit_length() - 5]:
@@ -167,6 +168,7 @@ def _round_off(words: Words, bits: jax.Array, most: int, rounding: str, sign: An
     )
 
     rule = rounding.removeprefix("half_")
+    # 1 where the rule rounds the magnitude up, away from zero.
     outward = {
         "floor": lambda: jnp.uint32(-sign),
         "ceil": lambda: jnp.uint32(1 + sign),
@@ -195,6 +197,7 @@ def _to_precision(words: Words, digits: int) -> tuple[Words, Any]:
 
 
 def _saturate(words: Words, sign: jax.Array, zero_point: jax.Array, format: Int) -> jax.Array:
+    """`clip(±words + zero_point)` as codes of `format`."""
     is_huge = jnp.minimum(functools.reduce(jnp.bitwise_or, words[1:]), 1)
     low, high = _negate_where([words[0], is_huge], sign)
     total = Wide(jnp.int32(high), low) + jnp.asarray(zero_point)
