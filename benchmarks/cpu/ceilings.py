@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.timing import compare, waiting
 from qjax import kernels
-from qjax.kernels.cpu import isa, lookup, popcount
+from qjax.kernels.cpu import binary_lookup, isa, popcount
 from qjax.kernels.cpu.call import Call
 from qjax.kernels.cpu.ir import Variable
 
@@ -33,7 +33,7 @@ def mac_rate(operands):
     if operands == "binary" and machine.counts_bits:
         return _dot_rate(popcount.DIFFERENCES) * popcount.DIFFERENCES.depth
     if operands == "binary":
-        dot = lookup.shuffle_dot(machine)
+        dot = binary_lookup.shuffle_dot(machine)
         # A byte is four signs of two pixels. Parting those adds two instructions to every six.
         return _dot_rate(dot) * dot.depth * 2 * 6 / 8
     if "i8mm" in machine.features:

@@ -32,7 +32,7 @@ class _OpaqueError(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Same:
+class _ByIdentity:
     """Compares by identity. It keeps the object alive, so that its `id` cannot be reused."""
 
     id: int
@@ -63,7 +63,7 @@ def _key(value: object, depth: int) -> Hashable:
     elif type(value) is dict:
         return keys(*value.items())
     elif _is_pure(value):
-        return _Same(id(value), value)
+        return _ByIdentity(id(value), value)
     elif isinstance(value, types.FunctionType):
         state = (value.__defaults__, value.__kwdefaults__, vars(value))
         return value.__code__, keys(*state, *_values_read(value))
@@ -74,7 +74,7 @@ def _key(value: object, depth: int) -> Hashable:
     elif dataclasses.is_dataclass(value) and type(value).__module__.startswith("qjax."):
         return keys(*[getattr(value, field.name) for field in dataclasses.fields(value)])
     elif _is_small_on_device(value):
-        return _Same(id(value), value)
+        return _ByIdentity(id(value), value)
     raise _OpaqueError
 
 

@@ -93,7 +93,7 @@ def channel_sums(function: Callable[..., tuple[Any, Any]], *arrays: Any) -> tupl
 
 
 @dataclasses.dataclass(frozen=True)
-class _Lane:
+class _InKernel:
     """A value computed inside the kernel, by the program's instruction `number`."""
 
     number: int
@@ -105,7 +105,7 @@ class _Literal:
     value: np.ndarray
 
 
-class _Later:
+class _AfterKernel:
     """A value that XLA computes after the kernel."""
 
 
@@ -123,8 +123,8 @@ class _Plan:
 
     kernel: Kernel | None
     operands: list[Any]
-    stored: list[_Lane]
-    postponed: list[tuple[Any, list[Any], list[_Later]]]
+    stored: list[_InKernel]
+    postponed: list[tuple[Any, list[Any], list[_AfterKernel]]]
     results: list[Any]
     kept: int
     shapes: Any
@@ -143,18 +143,18 @@ class _Plan:
 
     def __call__(self, *source_operands: Any) -> Any:
         outputs = self.kernel.bind(*source_operands, *self.operands) if self.kernel else []
-        values: dict[_Lane | _Later, Any] = dict(zip(self.stored, outputs, strict=False))
+        values: dict[_InKernel | _AfterKernel, Any] = dict(zip(self.stored, outputs, strict=False))
         sums = iter(outputs[len(self.stored) :])
 
         def read(value: Any) -> Any:
-            return values[value] if isinstance(value, _Lane | _Later) else _known(value)
+            return values[value] if isinstance(value, _InKernel | _AfterKernel) else _known(value)
 
         for equation, inputs, placeholders in self.postponed:
             results = _evaluate(equation, [read(value) for value in inputs])
             values.update(zip(placeholders, results, strict=True))
 
         def finish(n: int, value: Any, shape: tuple[int, ...]) -> Any:
-            if n >= self.kept and isinstance(value, _Lane):
+            if n >= self.kept and isinstance(value, _InKernel):
                 return next(sums)
             array = _expand(read(value), shape)
             return array.sum(tuple(range(array.ndim - 1))) if n >= self.kept else array
@@ -176,9 +176,9 @@ class _Splitter:
         self, shape: tuple[int, ...], source: Source | None = None, copies: bool = False
     ) -> None:
         self.shape, self.source, self.copies = shape, source, copies
-        self.instructions: dict[Instruction, _Lane] = {}
+        self.instructions: dict[Instruction, _InKernel] = {}
         self.operands: list[Any] = []
-        self.postponed: list[tuple[Any, list[Any], list[_Later]]] = []
+        self.postponed: list[tuple[Any, list[Any], list[_AfterKernel]]] = []
         self.is_differentiable = False
 
     def split(
@@ -201,14 +201,14 @@ class _Splitter:
         kept = len(results) - (len(jax.tree.leaves(shapes[1])) if with_sums else 0)
 
         needed = results[:kept] + [value for _, inputs, _ in self.postponed for value in inputs]
-        stored = list(dict.fromkeys(value for value in needed if isinstance(value, _Lane)))
-        summed = [value for value in results[kept:] if isinstance(value, _Lane)]
+        stored = list(dict.fromkeys(value for value in needed if isinstance(value, _InKernel)))
+        summed = [value for value in results[kept:] if isinstance(value, _InKernel)]
         kernel, operands = self.kernel(stored + summed, len(summed))
         return _Plan(
             kernel, operands, stored, self.postponed, results, kept, shapes, bool(closed.effects)
         )
 
-    def kernel(self, outputs: list[_Lane], summed: int) -> tuple[Kernel | None, list[Any]]:
+    def kernel(self, outputs: list[_InKernel], summed: int) -> tuple[Kernel | None, list[Any]]:
         """The kernel that computes `outputs`, and its program's operands."""
         if not outputs:
             return None, []
@@ -241,14 +241,14 @@ class _Splitter:
         if name in ("broadcast_in_dim", "convert_element_type") and isinstance(inputs[0], _Literal):
             return [_Literal(inputs[0].value.astype(equation.outvars[0].aval.dtype))]
 
-        waits = any(isinstance(value, _Later) or _is_packed(value) for value in inputs)
+        waits = any(isinstance(value, _AfterKernel) or _is_packed(value) for value in inputs)
         if not waits and self.fits(equation, operation, inputs):
             if operation is None:
                 return self.inline(params["kernel"].program, inputs)
             lanes = [self.lane(value) for value in inputs]
             return [self.emit(operation, equation.outvars[0].aval.dtype, lanes)]
-        if waits or any(isinstance(value, _Lane) for value in inputs):
-            placeholders = [_Later() for _ in equation.outvars]
+        if waits or any(isinstance(value, _InKernel) for value in inputs):
+            placeholders = [_AfterKernel() for _ in equation.outvars]
             self.postponed.append((equation, inputs, placeholders))
             return placeholders
         return _evaluate(equation, [_known(value) for value in inputs])
@@ -274,19 +274,19 @@ class _Splitter:
         # Each group of features must fill whole bytes.
         if packs and (not self.shape or self.shape[-1] % (8 * getattr(self.source, "groups", 1))):
             return False
-        has_arrays = not any(isinstance(inputs[n], _Lane | _Literal) for n in tables)
+        has_arrays = not any(isinstance(inputs[n], _InKernel | _Literal) for n in tables)
         own = [v for n, v in enumerate(inputs) if n not in tables and not isinstance(v, _Literal)]
         return has_arrays and (jnp.broadcast_shapes(*shapes) == self.shape or self.per_row(own))
 
     def per_row(self, values: Sequence[Any]) -> bool:
         """Whether these are all in the kernel, with one value for each row."""
-        if not values or not all(isinstance(value, _Lane) for value in values):
+        if not values or not all(isinstance(value, _InKernel) for value in values):
             return False
         return {value.number for value in values} <= Program(tuple(self.instructions), ()).per_row
 
-    def inline(self, program: Program, operands: Sequence[Any]) -> list[_Lane]:
+    def inline(self, program: Program, operands: Sequence[Any]) -> list[_InKernel]:
         """Appends the program of a nested elementwise kernel."""
-        lanes: list[_Lane] = []
+        lanes: list[_InKernel] = []
         for step in program.instructions:
             if step.operation == "operand":
                 lanes.append(self.lane(operands[step.constant]))
@@ -295,9 +295,9 @@ class _Splitter:
                 lanes.append(self.emit(step.operation, step.dtype, inputs, step.constant))
         return [lanes[output] for output in program.outputs]
 
-    def lane(self, value: Any) -> _Lane:
+    def lane(self, value: Any) -> _InKernel:
         """`value` inside the kernel, as a new literal or operand if need be."""
-        if isinstance(value, _Lane):
+        if isinstance(value, _InKernel):
             return value
         if isinstance(value, _Literal):
             return self.emit("literal", value.value.dtype, constant=value.value.tobytes())
@@ -307,12 +307,18 @@ class _Splitter:
         return self.emit("operand", jnp.result_type(value), constant=position + bool(self.source))
 
     def emit(
-        self, operation: str, dtype: np.dtype, inputs: Sequence[_Lane] = (), constant: Any = None
-    ) -> _Lane:
+        self,
+        operation: str,
+        dtype: np.dtype,
+        inputs: Sequence[_InKernel] = (),
+        constant: Any = None,
+    ) -> _InKernel:
         """Appends an instruction, or reuses an equal one (common subexpression elimination)."""
         numbers = tuple(lane.number for lane in inputs)
         instruction = Instruction(operation, np.dtype(dtype), numbers, constant)
-        return self.instructions.setdefault(instruction, _Lane(len(self.instructions), operation))
+        return self.instructions.setdefault(
+            instruction, _InKernel(len(self.instructions), operation)
+        )
 
 
 def _operation(equation: Any) -> str | None:
@@ -349,7 +355,7 @@ def _device_copy(array: np.ndarray) -> jax.Array:
 
 
 def _is_packed(value: Any) -> bool:
-    return isinstance(value, _Lane) and value.operation == PACK
+    return isinstance(value, _InKernel) and value.operation == PACK
 
 
 def _known(value: Any) -> Any:

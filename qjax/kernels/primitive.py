@@ -55,9 +55,9 @@ class Kernel:
             # JAX's caches hold a primitive's parameters until a jaxpr among them is collected.
             # This empty one is collected with the equation, which lets the weights be freed.
             params["lease"] = jax.make_jaxpr(lambda: ())()
-        return kernel_p.bind(*self._alike(operands), **params)
+        return kernel_p.bind(*self._reshard(operands), **params)
 
-    def _alike(self, operands: Sequence[Any]) -> Sequence[Any]:
+    def _reshard(self, operands: Sequence[Any]) -> Sequence[Any]:
         """Reshards explicitly sharded operands: alike on the batch axis, or else replicated."""
         if not is_sharded(operands):
             return operands

@@ -39,10 +39,11 @@ def lower_by_shards(
 
         # XLA proposes shardings, and reshards to the ones returned. Only `shard` may stay split.
         proposed = (*results, *(arguments[n] for n in batched))
-        grid = max(
-            (_grid(each, devices, shards) for each in proposed), key=lambda m: m.shape["shard"]
+        by_shard = max(
+            (_shard_mesh(each, devices, shards) for each in proposed),
+            key=lambda m: m.shape["shard"],
         )
-        split, whole = (jax.NamedSharding(grid, spec) for spec in (jax.P("shard"), jax.P()))
+        split, whole = (jax.NamedSharding(by_shard, spec) for spec in (jax.P("shard"), jax.P()))
         inputs = tuple(split if n in batched else whole for n in range(len(arguments)))
         return mesh, on_one_device, [split] * len(results), inputs
 
@@ -84,14 +85,16 @@ def lower_by_shards(
         return mlir.lower_fun(whole)(ctx, *operands)
 
 
-def _grid(array: jax.ShapeDtypeStruct, devices: Sequence[Any], shards: int) -> jax.sharding.Mesh:
+def _shard_mesh(
+    array: jax.ShapeDtypeStruct, devices: Sequence[Any], shards: int
+) -> jax.sharding.Mesh:
     """A mesh whose axis `shard` matches the sharding of the array's first axis, where possible."""
     shape = (len(devices),) * array.ndim
     count = math.gcd(shards, len(devices) // array.sharding.shard_shape(shape)[0])
     indices = array.sharding.devices_indices_map(shape)
     inner = next((n for n, device in enumerate(devices) if indices[device][0].start), 1)
-    grid = np.reshape(devices, (-1, count, math.gcd(inner, len(devices) // count)))
-    return jax.sharding.Mesh(grid, ("outer", "shard", "inner"))
+    by_shard = np.reshape(devices, (-1, count, math.gcd(inner, len(devices) // count)))
+    return jax.sharding.Mesh(by_shard, ("outer", "shard", "inner"))
 
 
 def _factors(name: str, rank: int, is_sharded: bool) -> list[str]:

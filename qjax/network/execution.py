@@ -17,35 +17,35 @@ def execute(
 ) -> tuple[jax.Array, ...]:
     """Computes the named tensors from those in `feeds`."""
     nodes, values = replicated(nodes), by_batch(dict(feeds))
-    for chain in _chains(needed(nodes, names, feeds), names):
-        with jax.named_scope(type(chain[0].step).__name__):
-            values[chain[-1].output.name] = _run(chain, values)
+    for group in _fusion_groups(needed(nodes, names, feeds), names):
+        with jax.named_scope(type(group[0].step).__name__):
+            values[group[-1].output.name] = _run(group, values)
     return tuple(values[name] for name in names)
 
 
-def _chains(nodes: Sequence[Node], kept: Sequence[str]) -> Iterable[list[Node]]:
+def _fusion_groups(nodes: Sequence[Node], kept: Sequence[str]) -> Iterable[list[Node]]:
     """Fuses each elementwise node with the producers of which it is the only consumer."""
     uses = collections.Counter([*kept, *(name for node in nodes for name in node.inputs)])
-    chains: dict[str, list[Node]] = {}
+    groups: dict[str, list[Node]] = {}
     for node in nodes:
         joinable = [
             name
             for name in node.inputs
             if node.step.is_elementwise
             and uses[name] == 1
-            and name in chains
-            and chains[name][-1].output.shape == node.output.shape
-            and (chains[name][0].step.takes_epilogue or chains[name][0].step.is_elementwise)
+            and name in groups
+            and groups[name][-1].output.shape == node.output.shape
+            and (groups[name][0].step.takes_epilogue or groups[name][0].step.is_elementwise)
         ]
-        # At most one of the joined chains starts with a kernel, and it goes first.
-        kernel_chains = [name for name in joinable if chains[name][0].step.takes_epilogue]
-        joined = kernel_chains[-1:] + [name for name in joinable if name not in kernel_chains]
-        chains[node.output.name] = [*(each for name in joined for each in chains.pop(name)), node]
-    return chains.values()
+        # At most one of the joined groups starts with a kernel, and it goes first.
+        kernel_groups = [name for name in joinable if groups[name][0].step.takes_epilogue]
+        joined = kernel_groups[-1:] + [name for name in joinable if name not in kernel_groups]
+        groups[node.output.name] = [*(each for name in joined for each in groups.pop(name)), node]
+    return groups.values()
 
 
-def _run(chain: Sequence[Node], values: Mapping[str, jax.Array]) -> jax.Array:
-    first, *rest = chain
+def _run(group: Sequence[Node], values: Mapping[str, jax.Array]) -> jax.Array:
+    first, *rest = group
 
     def finish(value: jax.Array) -> jax.Array:
         known = {**values, first.output.name: value}

@@ -67,7 +67,7 @@ class Network:
 
     def intermediates(self, *values: Any, integer: bool = False) -> dict[str, jax.Array]:
         """Every node's result by name, from real values or, if `integer`, from input codes."""
-        return dict(self._on_everything[integer](*self._leaves(values, integer)))
+        return dict(self._intermediates[integer](*self._leaves(values, integer)))
 
     def __repr__(self) -> str:
         shapes = ", ".join(str(tensor.shape[1:]) for tensor in self.inputs)
@@ -129,7 +129,7 @@ class Network:
         return _compile(self.nodes, self.integer_inputs, names, self._collector)
 
     @functools.cached_property
-    def _on_everything(self) -> list[Callable[..., Any]]:
+    def _intermediates(self) -> list[Callable[..., Any]]:
         def from_inputs(inputs: tuple[Tensor, ...]) -> Callable[..., Any]:
             known, names = {tensor.name for tensor in inputs}, []
             for node in self.nodes:
@@ -174,10 +174,10 @@ def _compile(
         return collect(with_derivatives(results, nodes, inputs, arrays, names))
 
     # Where the dtype proves the values valid, checks run only when a new shape is traced.
-    proofs = [each.dtype if each.fills_dtype else object for each in inputs]
+    trusted_dtypes = [each.dtype if each.fills_dtype else object for each in inputs]
 
     def call(*values: Any) -> Any:
-        if [getattr(value, "dtype", None) for value in values] != proofs:
+        if [getattr(value, "dtype", None) for value in values] != trusted_dtypes:
             values = tuple(_checked(inputs, values))
         return network(*values)
 

@@ -213,7 +213,7 @@ def _table(step: steps.Table, inputs: Any, out: Tensor, x: jax.Array) -> jax.Arr
     if name == "leaky_relu":
         return _codes(out, jax.nn.leaky_relu(real, step.alpha))
     if name not in (*NAMED, "hard_swish", "elu"):
-        return _difference(0, inputs[0].format, step, x)
+        return _finite_difference(0, inputs[0].format, step, x)
     function = NAMED[name].on_device if name in NAMED else getattr(jax.nn, name)
     passes = _is_inside(out.format, _codes(out, function(lax.stop_gradient(real))))
     # The double `where`: an infinite derivative in the saturated region, times zero, would be NaN.
@@ -221,17 +221,17 @@ def _table(step: steps.Table, inputs: Any, out: Tensor, x: jax.Array) -> jax.Arr
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _difference(order: int, format: Format, step: steps.Table, x: jax.Array) -> jax.Array:
+def _finite_difference(order: int, format: Format, step: steps.Table, x: jax.Array) -> jax.Array:
     """A table's central difference of some order, over enough codes to smooth its rounding."""
     if not order:
         return jnp.float32(step(x.astype(format.dtype)))
     reach = max(format.levels // 64, 1) * format.step * order
     low, high = (jnp.clip(x + side, format.min, format.max) for side in (-reach, reach))
-    below, above = (_difference(order - 1, format, step, end) for end in (low, high))
+    below, above = (_finite_difference(order - 1, format, step, end) for end in (low, high))
     return (above - below) / (high - low)
 
 
-@_difference.defjvp
+@_finite_difference.defjvp
 def _difference_jvp(order: int, format: Format, primals: Any, tangents: Any) -> Any:
-    value, slope = (_difference(n, format, *primals) for n in (order, order + 1))
+    value, slope = (_finite_difference(n, format, *primals) for n in (order, order + 1))
     return value, slope * tangents[1]

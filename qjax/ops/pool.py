@@ -56,7 +56,7 @@ def max_pool(
     if isinstance(x, QArray):
         codes = _reduce(window, "max", None, x.codes, np.array(x.format.min, x.codes.dtype))
         surrogate = functools.partial(max_surrogate, window)
-        return then(epilogue, _carrying(codes, x.grid, surrogate, x, x.codes, codes))
+        return then(epilogue, _with_carrier(codes, x.grid, surrogate, x, x.codes, codes))
     if is_integer(x):
         return _reduce(window, "max", epilogue, x, np.array(np.iinfo(x.dtype).min, x.dtype))
     values = lax.stop_gradient(x)
@@ -92,7 +92,7 @@ def sum_pool(
     if isinstance(x, QArray):
         sums = _centred_sums(x.codes, window, zero_point, x.format, None)
         surrogate = functools.partial(sum_surrogate, window)
-        return then(epilogue, _carrying(sums, Grid(x.scale, 0, INT32), surrogate, x))
+        return then(epilogue, _with_carrier(sums, Grid(x.scale, 0, INT32), surrogate, x))
     if is_integer(x):
         return _centred_sums(x, window, zero_point, x_format, epilogue)
     return then(epilogue, _float_sums(x, window).astype(x.dtype))
@@ -143,7 +143,7 @@ def avg_pool(
         raise ValueError("x is BIPOLAR, which has no code for an average; use sum_pool")
     codes = _average(window, rounding, None, x.codes, zero_point, counts)
     return then(
-        epilogue, _carrying(codes, x.grid, lambda real: sum_surrogate(window, real) / counts, x)
+        epilogue, _with_carrier(codes, x.grid, lambda real: sum_surrogate(window, real) / counts, x)
     )
 
 
@@ -171,13 +171,13 @@ def _zero_point(x: Any, zero_point: Any) -> Array:
     return zero_point.reshape(()).astype(np.int32)
 
 
-def _carrying(codes: Array, grid: Grid, surrogate: Any, x: QArray, *args: Any) -> QArray:
+def _with_carrier(codes: Array, grid: Grid, surrogate: Any, x: QArray, *args: Any) -> QArray:
     """Pooled codes, with the gradient of `surrogate(values of x, *args)`."""
     values = lax.stop_gradient(grid.values(codes))
     return QArray(codes, grid, with_gradient_of(surrogate, values, x.dequantize(), *args))
 
 
-def _cached(function: Any) -> Any:
+def _jit_unless_epilogue(function: Any) -> Any:
     """Jits a function whose third argument is an epilogue, for the calls that have none.
 
     Eager calls then skip tracing. An epilogue is usually a new closure, which would recompile.
@@ -186,7 +186,7 @@ def _cached(function: Any) -> Any:
     return lambda *args: (function if args[2] else jitted)(*args)
 
 
-@_cached
+@_jit_unless_epilogue
 def _reduce(window: Window, reducer: str, epilogue: Any, x: Array, fill: Array) -> Any:
     return kernels.fuse(kernels.Pool(window, reducer), (x, fill), epilogue)
 
@@ -226,7 +226,7 @@ def _centred_sums(
     return _offset_sums(window, "sum", epilogue, x, zero_point)
 
 
-@_cached
+@_jit_unless_epilogue
 def _offset_sums(window: Window, reducer: str, epilogue: Any, x: Array, zero_point: Array) -> Any:
     offset = zero_point.reshape(1) * window.taps
     return _reduce(window, reducer, lambda sums: then(epilogue, sums - offset), x, zero_point)
@@ -245,7 +245,7 @@ def _counts(window: Window, spatial: tuple[int, ...], include_padding: bool) -> 
     return np.maximum(math.prod(np.ix_(*along)), 1).astype(np.int32)[..., None]
 
 
-@_cached
+@_jit_unless_epilogue
 def _average(
     window: Window, rounding: str, epilogue: Any, x: Array, zero_point: Array, counts: Array
 ) -> Any:

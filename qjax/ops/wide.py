@@ -83,7 +83,7 @@ def _requantize(rounding: str, format: Int, *operands: Any) -> jax.Array:
 def _scale(
     rounding: str, format: Int, acc: Any, multiplier: Any, shift: Any, zero_point: Any
 ) -> jax.Array:
-    (a, a_sign), (b, b_sign) = _size_and_sign(acc), _size_and_sign(multiplier)
+    (a, a_sign), (b, b_sign) = _magnitude_and_sign(acc), _magnitude_and_sign(multiplier)
     sign, shift, zero_point = a_sign ^ b_sign, jnp.int32(shift), jnp.int32(zero_point)
     longest = 127 if isinstance(multiplier, Wide) else 62
     if rounding == "float32":
@@ -113,7 +113,7 @@ def saturate_floats(whole: jax.Array, zero_point: jax.Array, format: Int) -> jax
     return _saturate(words, -jnp.int32(whole < 0), zero_point, format)
 
 
-def _size_and_sign(value: Any) -> tuple[Words, jax.Array]:
+def _magnitude_and_sign(value: Any) -> tuple[Words, jax.Array]:
     """The absolute value, and -1 where the value is negative, else 0."""
     if not isinstance(value, Wide):
         return [jnp.uint32(jnp.abs(jnp.int32(value)))], jnp.int32(value) >> 31

@@ -27,7 +27,7 @@ class Schedule(NamedTuple):
     workers: int
 
 
-def crowding(size: float) -> float:
+def cache_pressure(size: float) -> float:
     """log2 of the factor by which `size` bytes exceed the L2 cache, or 0 if they fit."""
     return math.log2(max(1, size / CACHE_BYTES))
 

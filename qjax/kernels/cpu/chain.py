@@ -19,7 +19,7 @@ from qjax import jaxprs
 from qjax.arrays import Array, is_traced
 from qjax.kernels import cpu
 from qjax.kernels.cpu import isa, moves, runtime, threads
-from qjax.kernels.cpu.call import CACHE_BYTES, Call, Schedule, crowding
+from qjax.kernels.cpu.call import CACHE_BYTES, Call, Schedule, cache_pressure
 from qjax.kernels.cpu.ir import ADDRESS, INDEX, Pointer
 from qjax.kernels.sources import Conv
 
@@ -211,7 +211,7 @@ def _place(
     for each in stored:
         result = call.output((batch, *each.shape), each.dtype)
         places[id(each)] = result.to(np.uint8) + first * each.nbytes, 0
-    offsets, total = _lay_out([[t for t in own if id(t) not in places] for own in stages], size)
+    offsets, total = _plan_arena([[t for t in own if id(t) not in places] for own in stages], size)
     arena = call.scratch(np.uint8, total)
     places |= {id(tensor): (arena, offset) for tensor, offset in offsets.items()}
     return [[places[id(each)] for each in own] for own in stages]
@@ -243,7 +243,7 @@ def _choose_slices(call: Call, links: Sequence[Link], batch: int) -> tuple[int, 
     largest = max(each.outputs[0].nbytes for each in links)
 
     def cycles(size: int) -> float:
-        return size * work * (1 + 0.015 * crowding(4 * size * largest))
+        return size * work * (1 + 0.015 * cache_pressure(4 * size * largest))
 
     def schedule(size: int) -> Schedule:
         tasks = math.ceil(batch / size)
@@ -265,7 +265,7 @@ def _choose_slices(call: Call, links: Sequence[Link], batch: int) -> tuple[int, 
     return min(choices)[1:]
 
 
-def _lay_out(stages: Sequence[Sequence[Tensor]], size: int) -> tuple[dict[Tensor, int], int]:
+def _plan_arena(stages: Sequence[Sequence[Tensor]], size: int) -> tuple[dict[Tensor, int], int]:
     """First-fit allocation by live range. Returns each tensor's offset, and the arena's size."""
     last_uses = {tensor: n for n, tensors in enumerate(stages) for tensor in tensors}
     spans: dict[Tensor, tuple[int, int]] = {}

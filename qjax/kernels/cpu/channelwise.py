@@ -10,7 +10,7 @@ import numpy as np
 
 from qjax.kernels.cpu import operations
 from qjax.kernels.cpu.blocks import Axis, Block, Conversion, Staging, dot, nested, offsets
-from qjax.kernels.cpu.call import Call, Schedule, crowding
+from qjax.kernels.cpu.call import Call, Schedule, cache_pressure
 from qjax.kernels.cpu.epilogue import SumsEpilogue, cycles_per_element
 from qjax.kernels.cpu.ir import Index, Pointer, Value, Variable
 from qjax.kernels.program import Program
@@ -140,7 +140,7 @@ def generate(
     def schedule(block: Block) -> Schedule:
         staged = math.prod(block.staged_shape) * channels * call.inputs[0].dtype.itemsize
         work = block.pixels * (reducer.cycles(taps, channels, block.shape[-1]) + finishing)
-        work *= 1 + 0.05 * crowding(16 * staged)
+        work *= 1 + 0.05 * cache_pressure(16 * staged)
         return call.schedule(block.count, work + staged / 24)
 
     block = min(Block.choices(axes), key=schedule)

@@ -14,7 +14,7 @@ import numpy as np
 
 from qjax.arrays import namespace
 from qjax.kernels.cpu.blocks import Block, nested, offsets
-from qjax.kernels.cpu.call import Call, Schedule, crowding
+from qjax.kernels.cpu.call import Call, Schedule, cache_pressure
 from qjax.kernels.cpu.encoding import Encoding
 from qjax.kernels.cpu.epilogue import cycles_per_element
 from qjax.kernels.cpu.interleaving import DEPTH, Interleaver, has_rows, word_taps
@@ -28,7 +28,7 @@ _MOST_WHOLE = 192  # More channels than this are taken in chunks.
 _SEGMENT = 6144  # The 32-bit words and sums of a segment, so that they stay in the L1 cache.
 
 
-class _LaneTile(Tile):
+class _DepthwiseTile(Tile):
     """A tile with no broadcast: its rows are pixels of an input row, its vectors output rows."""
 
     def _broadcast(self, x: Pointer) -> Value:
@@ -67,7 +67,8 @@ class DepthwiseDots:
         vector = words * columns * step + self.height * finishing * (1 + 2 / length)
         work = passes * channels / lanes * (length * vector + words * block.staged_shape[-1] + 15)
         inputs = math.prod(block.staged_shape) * channels
-        work *= 1 if has_rows(block.axes) else 1 + 0.05 * crowding(16 * inputs)  # Those are staged.
+        # Only a window of one row stages its inputs.
+        work *= 1 if has_rows(block.axes) else 1 + 0.05 * cache_pressure(16 * inputs)
         return call.schedule(block.count, work + inputs / 48)
 
     def generate(self, call: Call) -> list[jax.Array]:
@@ -120,7 +121,7 @@ class DepthwiseDots:
     ) -> None:
         code, count, size = call.code, segment.count, segment.size
         rows = math.ceil(count / math.ceil(count / min(Tile.most_rows, _TOTALS // self.height)))
-        tile = _LaneTile(call.isa, self.encoding.dot, rows, self.height * call.isa.lanes)
+        tile = _DepthwiseTile(call.isa, self.encoding.dot, rows, self.height * call.isa.lanes)
         burst = segment.columns if segment.columns <= _MOST_UNROLLED else 1
         step, pitch = segment.spacing * segment.width, size * self.block.axes[-1].stride
         starts = offsets((segment.words, segment.columns // burst), (segment.word_stride, step))

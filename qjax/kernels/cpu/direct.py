@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 import numpy as np
 
+from qjax.kernels.cpu.binary_lookup import Lookup
 from qjax.kernels.cpu.blocks import Axis, Block, offsets
-from qjax.kernels.cpu.call import CACHE_BYTES, Call, Schedule, crowding
+from qjax.kernels.cpu.call import CACHE_BYTES, Call, Schedule, cache_pressure
 from qjax.kernels.cpu.encoding import Encoding
 from qjax.kernels.cpu.epilogue import cycles_per_element
 from qjax.kernels.cpu.ir import Index, Pointer, Value
-from qjax.kernels.cpu.lookup import Lookup
 from qjax.kernels.cpu.nibbles import Nibbles
 from qjax.kernels.cpu.panels import Panels
 from qjax.kernels.cpu.popcount import Popcount
@@ -61,7 +61,7 @@ class Direct:
         staged = math.prod(block.staged_shape) * problem.channels * step_bytes // tile.dot.depth
         finishing = cycles_per_element(problem.program, call.isa.lanes) * problem.shape[-1]
         work = (panels.cycles(pixels, steps) + pixels * finishing) * panels.share(self.parts)
-        work *= 1 + 0.05 * crowding(4 * staged)
+        work *= 1 + 0.05 * cache_pressure(4 * staged)
         work += panels.bytes(steps) / self.parts / 128  # Each task loads its weights into L1.
         return problem.schedule(
             call, self.stacks, self.parts, work + staged / 16, panels.bytes(steps), CACHE_BYTES // 2

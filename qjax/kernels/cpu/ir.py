@@ -230,7 +230,7 @@ class Pointer(Value):
         addend = self.code.constant(0, self.element).like(amount)
         return self._derive(f"atomicrmw add {self}, {addend} acq_rel", self.element)
 
-    def replace(self, old: Index, new: Index) -> Value:
+    def compare_exchange(self, old: Index, new: Index) -> Value:
         """Compare-and-swap: stores `new` if the value is `old`, and returns whether it did."""
         zero = self.code.constant(0, self.element)
         outcome = zero._derive(
@@ -238,7 +238,7 @@ class Pointer(Value):
         )
         return self._derive(f"extractvalue {{{zero.type}, i1}} {outcome.name}, 1", BOOL)
 
-    def acquire(self) -> Value:
+    def load_acquire(self) -> Value:
         type, size = llvm_type(self.element), self.element.itemsize
         return self._derive(f"load atomic {type}, {self} acquire, align {size}", self.element)
 

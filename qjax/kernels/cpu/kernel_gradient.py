@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from qjax.kernels.cpu.blocks import Axis, Block, Staging, offsets
-from qjax.kernels.cpu.call import Call, crowding
+from qjax.kernels.cpu.call import Call, cache_pressure
 from qjax.kernels.cpu.encoding import centred_floats
 from qjax.kernels.cpu.ir import Index, Pointer, Value, Variable
 from qjax.kernels.cpu.isa import FLOAT_DOT
@@ -89,7 +89,7 @@ class _Plan:
         if self.tiling:
             work += 3 * steps * (rows + columns) / call.isa.lanes
             footprint = 4 * (results + points * groups * steps * (rows + columns))
-            work *= 1 + 0.1 * crowding(2 * footprint)
+            work *= 1 + 0.1 * cache_pressure(2 * footprint)
         return self.block.count * (points * groups * work + results / 8) + 4 * call.cores * results
 
     def stage(self, call: Call, gap: int) -> tuple[Staging, Pointer]:
@@ -103,7 +103,7 @@ class _Plan:
     def directly(self, call: Call) -> jax.Array:
         code, block, tile, (channels, columns) = call.code, self.block, self.tile(call), self.sizes
         features, taps = columns * self.source.groups, self.source.window.taps
-        staging, gradients = self.stage(call, _gap(channels * self.source.groups))
+        staging, gradients = self.stage(call, _pixel_padding(channels * self.source.groups))
         if is_depthwise := channels == columns == 1:
             height = math.ceil(taps / math.ceil(taps / _MOST_TAPS))
             sums = _Sums(call, self, features, height, min(call.isa.lanes, features))
@@ -151,7 +151,8 @@ class _Plan:
         as_floats = centred_floats(call.isa, code.constant(0, np.float32))
         gradient_staging = Staging(call, outputs, gradient, features, as_floats)
         inputs, gradients = (
-            Planes(call, np.float32, points, tiles, n, _gap(n)) for n in (channels, features)
+            Planes(call, np.float32, points, tiles, n, _pixel_padding(n))
+            for n in (channels, features)
         )
         sums, burst = _Sums(call, self, columns, tile.rows, tile.width), math.gcd(4, tiles)
         starts = code.table(np.arange(0, tiles, burst) * inputs.row_stride)
@@ -222,7 +223,7 @@ class _Sums:
         return columns if len(kept) == columns.shape[-1] else columns[..., kept]
 
 
-def _gap(channels: int) -> int:
+def _pixel_padding(channels: int) -> int:
     """Padding after each pixel, since a power-of-two stride causes cache conflict misses."""
     return 0 if channels % 32 else 16
 

@@ -36,11 +36,11 @@ _minimum, _maximum = _extreme(Value.minimum), _extreme(Value.maximum)
 def _divide(a: Value, b: Value) -> Value:
     if a.dtype.kind == "f":
         return a / b
-    quotient = _size(a) // b.equals(0).select(1, _size(b))
+    quotient = _abs(a) // b.equals(0).select(1, _abs(b))
     return b.equals(0).select(-1, ((a ^ b) < 0).select(-quotient, quotient))
 
 
-def _size(x: Value) -> Value:
+def _abs(x: Value) -> Value:
     return x.intrinsic("fabs") if x.dtype.kind == "f" else (x < 0).select(-x, x)
 
 
@@ -110,7 +110,7 @@ EMITTERS: dict[str, Callable[..., Value]] = {
     "div": _divide,
     "min": _minimum,
     "max": _maximum,
-    "abs": _size,
+    "abs": _abs,
     "clamp": lambda low, x, high: _minimum(_maximum(x, low), high),
     "select_n": _select,
     "floor": lambda x: x.intrinsic("floor"),

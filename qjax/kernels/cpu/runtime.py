@@ -44,7 +44,7 @@ def register(
     code = Code(Module(isa.name), "main", [ADDRESS], ADDRESS)
     frame, slots = code.parameters[0], code.stack(ADDRESS, 1 + inputs + len(result_bytes))
     sizes = code.table(result_bytes, INDEX)
-    with code.when(code.call(code.link(_reader(isa.name)), BOOL, 0, frame, slots, sizes)):
+    with code.when(code.call(code.link(_frame_reader(isa.name)), BOOL, 0, frame, slots, sizes)):
         buffers, share = slots + 1, result_bytes[-1] // workers
         scratch = buffers[inputs + len(result_bytes) - 1]
         job = threads.Job.of([threads.Stage(0, tasks, workers)], [task], buffers, scratch, share)
@@ -80,7 +80,7 @@ def _runner(target: str) -> Module:
 
 
 @functools.cache
-def _reader(target: str) -> Module:
+def _frame_reader(target: str) -> Module:
     """The function that lists a frame's buffers. It returns false for a metadata query."""
     code = Code(Module(target), "main", [ADDRESS] * 3, BOOL)
     frame, slots = (each.to(ADDRESS) for each in code.parameters[:2])

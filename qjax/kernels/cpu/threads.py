@@ -17,12 +17,12 @@ MOST_WORKERS = 256
 # Word offsets in the shared job: the fields of `Job`, the caller's thread id, a reference count and
 # the number of helpers that have joined. Each stage then has a counter of finished tasks and, for
 # each worker, one of claimed tasks. Each counter has its own cache line, against false sharing.
-_CALLER, _OWNERS, _JOINED, _COUNTS, _LINE = 7, 8, 9, 16, 8
+_CALLER, _REFERENCES, _JOINED, _COUNTS, _LINE = 7, 8, 9, 16, 8
 
 # After a job, a helper spins some microseconds on a mailbox for the next call's job, which is
 # ten times as quick as the pool's queue. A mailbox holds one of these, or a job's address.
 _NOBODY, _WAITING = 0, 1
-_PATIENCE = 50_000
+_SPIN_LIMIT = 50_000
 
 
 class Stage(NamedTuple):
@@ -103,11 +103,11 @@ def run_job(code: Code, borrow: Callable[[Pointer, Pointer], Value], job: Job) -
         for field, value in enumerate(job):
             (shared + field).store(value)
         (shared + _CALLER).store(code.call("pthread_self", INDEX, 0))
-        (shared + _OWNERS).store(job.workers)
+        (shared + _REFERENCES).store(job.workers)
         for worker in code.range(1, job.workers):
-            is_taken = (mailboxes + worker * _LINE).replace(_WAITING, shared.number)
+            is_taken = (mailboxes + worker * _LINE).compare_exchange(_WAITING, shared.number)
             with code.when(~is_taken), code.when(borrow(helper, shared)):
-                (shared + _OWNERS).fetch_add(-1)
+                (shared + _REFERENCES).fetch_add(-1)
         code.call(work, None, 0, shared, code.constant(0))
         _release(shared)
 
@@ -135,14 +135,14 @@ def _wait_for_mail(mailbox: Pointer) -> Value:
     """Spins for a while, and returns the address of a posted job, or `_NOBODY`."""
     code = mailbox.code
     mail, spins = Variable(code.constant(_NOBODY)), Variable(code.constant(0))
-    with code.when(mailbox.replace(_NOBODY, _WAITING)):
+    with code.when(mailbox.compare_exchange(_NOBODY, _WAITING)):
         for _ in code.repeat(
-            lambda: mailbox.acquire().equals(_WAITING) & (spins.value < _PATIENCE)
+            lambda: mailbox.load_acquire().equals(_WAITING) & (spins.value < _SPIN_LIMIT)
         ):
             spins.value += 1
-        with code.when(~mailbox.replace(_WAITING, _NOBODY)):
-            mail.value = mailbox.acquire()
-            mailbox.replace(mail.value, _NOBODY)
+        with code.when(~mailbox.compare_exchange(_WAITING, _NOBODY)):
+            mail.value = mailbox.load_acquire()
+            mailbox.compare_exchange(mail.value, _NOBODY)
     return mail.value
 
 
@@ -184,12 +184,12 @@ def _take_tasks(
 def _wait_until(count: Pointer, total: Value) -> None:
     """The barrier after a stage. It spins at first, and then yields the core."""
     code, spins = count.code, Variable(total.like(0))
-    for _ in code.repeat(lambda: count.acquire() < total):
+    for _ in code.repeat(lambda: count.load_acquire() < total):
         spins.value += 1
-        with code.when(spins.value > _PATIENCE):
+        with code.when(spins.value > _SPIN_LIMIT):
             code.call("sched_yield", np.int32, 0)
 
 
 def _release(shared: Pointer) -> None:
-    with shared.code.when((shared + _OWNERS).fetch_add(-1).equals(1)):
+    with shared.code.when((shared + _REFERENCES).fetch_add(-1).equals(1)):
         shared.code.call("free", None, 0, shared)

@@ -16,7 +16,7 @@ import numpy as np
 from qjax.arrays import namespace
 from qjax.formats import reach_of
 from qjax.kernels.cpu.blocks import Block
-from qjax.kernels.cpu.call import Call, Schedule, crowding
+from qjax.kernels.cpu.call import Call, Schedule, cache_pressure
 from qjax.kernels.cpu.encoding import Encoding, largest_sum, weight_range
 from qjax.kernels.cpu.epilogue import cycles_per_element
 from qjax.kernels.cpu.ir import Value
@@ -79,7 +79,7 @@ class Winograd:
         )
         work = staged / 16 + spreading + (products + finishing) * panels.share(self.parts)
         work += points * panels.bytes(steps) / self.parts / 80  # Loading weights into L1.
-        work *= 1 + 0.05 * crowding(8 * footprint)
+        work *= 1 + 0.05 * cache_pressure(8 * footprint)
         return problem.schedule(
             call, block.count, self.parts, work, points * panels.bytes(steps), footprint
         )
