@@ -126,6 +126,8 @@ def check(random, target, folder):
     expected, frozen = evaluated(qmodel, X), qjax.freeze(qmodel, X)
     np.testing.assert_array_equal(frozen(X), expected)
     assert_runtime_agrees(frozen, X, folder)
+    (file,) = folder.iterdir()
+    np.testing.assert_array_equal(qjax.load(file, target=target)(X), expected)
 
     # A bit is worth 6 dB, less an allowance for the noise of all the layers. Weights may have 6.
     narrowest = min(each.activations.bits for each in [qjax.Rule(**defaults), *rules.values()])
