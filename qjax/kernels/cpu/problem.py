@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -12,6 +13,8 @@ from qjax.kernels.cpu.epilogue import SumsEpilogue
 from qjax.kernels.cpu.panels import Panels
 from qjax.kernels.program import Program
 from qjax.kernels.sources import Conv
+
+_SHARED_LINE_CYCLES = 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +47,8 @@ class Problem:
         # Weights miss the L2 cache on a thread's first task, or on every task if they do not fit.
         stay = weights / parts + others <= CACHE_BYTES
         misses = min(1, call.cores / (blocks * parts)) if stay else 1
+        # Threads that split the features contend for the cache lines where their parts meet.
+        work += (parts > 1) * _SHARED_LINE_CYCLES * math.prod(self.shape[:-1]) / blocks
         cycles, workers = call.schedule(blocks * parts, work + misses * weights / parts / 40)
         # XLA packs weights that are not constants again on each call.
         return Schedule(cycles + (0 if self.conv.constant else 0.5 * weights), workers)
@@ -69,15 +74,22 @@ def refine(
     usual: Panels,
     options: Sequence[Panels],
     blocks: Iterable[Block],
+    any_height: bool = False,
 ) -> Iterator[Plan]:
-    """Prunes the search: ranks the blockings with `usual`, and tries the best with each option."""
+    """Prunes the search: ranks the blockings with `usual`, and tries the best with each option.
+
+    With `any_height`, the ranking also tries its tile's other heights, as blocks of few rows need.
+    """
+    alike = (each for each in options if each.tile.width == usual.tile.width)
+    ranking = [each for each in alike if each.merged == usual.merged] if any_height else [usual]
 
     def cuts(panels: Panels, block: Block) -> Iterator[Plan]:
         most = len(panels.first_features)
         for parts in sorted({1, *(min(n * call.cores, most) for n in (1, 2, 4))}):
             yield plan(panels, block, parts)
 
-    rough = sorted((p for b in blocks for p in cuts(usual, b)), key=lambda p: p.schedule(call))
+    plans = (p for each in itertools.product(ranking, blocks) for p in cuts(*each))
+    rough = sorted(plans, key=lambda p: p.schedule(call))
     # Also try one part for each core, which may win with panels that divide more evenly.
     even = (p for p in rough if p.parts == min(call.cores, len(usual.first_features)))
     for panels, each in itertools.product(options, [*rough[:3], *itertools.islice(even, 1)]):

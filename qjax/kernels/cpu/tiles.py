@@ -13,7 +13,7 @@ from qjax.kernels.cpu.isa import Dot, InstructionSet
 
 _UNROLLED = 48  # Multiply steps in a loop's body: enough to hide the loop's overhead.
 _STORES = 12  # The next tile cannot start while more stores than this wait for their sums.
-_PANEL_BYTES = 20_000  # Larger panels stream from the L2 cache.
+_PANEL_BYTES = 24_000  # Larger panels stream from the L2 cache.
 
 Inputs = Callable[[int, int], Value]  # A row's input for a step of the burst.
 Weights = Callable[[int], list[Value]]  # The weights for a step.
@@ -96,7 +96,7 @@ class Tile:
     def cycles(self, rows: int, columns: int, steps: int) -> float:
         """An estimate for a whole product."""
         size = self.rows * self.vectors
-        latency = 5 if self.dot.accumulates else 1
+        latency = 5.4 if self.dot.accumulates else 1
         step = max(size * self.dot.cycles, 0.6 * (self.rows + self.vectors), latency)
         if steps * self.vectors * self.isa.vector_bytes > _PANEL_BYTES:
             step = max(step, 2.05 * self.vectors)

@@ -52,7 +52,7 @@ class Winograd:
                 options, key=lambda each: each.cycles(840, pieces * each.steps(each.channels))
             )
             plan = functools.partial(cls, problem, tiling)
-            yield from refine(call, plan, usual, options, tiling.blocks(256))
+            yield from refine(call, plan, usual, options, tiling.blocks(256), any_height=True)
 
     @property
     def runs(self) -> tuple[int, int]:
@@ -69,7 +69,7 @@ class Winograd:
         pixel_bytes = problem.channels * np.dtype(panels.tile.dot.x).itemsize
         staged = math.prod(block.staged_shape) * pixel_bytes
         spread = math.prod(self.tiling.plane_shape(block)) * points * pieces
-        spreading = 2.5 * spread * math.ceil(pixel_bytes / isa.vector_bytes)
+        spreading = 3 * spread * math.ceil(pixel_bytes / isa.vector_bytes)
         products = points * (
             panels.cycles(tiles, steps) + 2 * tiles * math.ceil(features / isa.lanes)
         )
@@ -78,7 +78,7 @@ class Winograd:
             staged + spread * pixel_bytes + 4 * tiles * points * min(features, _CHUNK_FEATURES)
         )
         work = staged / 16 + spreading + (products + finishing) * panels.share(self.parts)
-        work += points * panels.bytes(steps) / self.parts / 80  # Loading weights into L1.
+        work += points * panels.bytes(steps) / self.parts / 200  # Loading weights into L1.
         work *= 1 + 0.05 * cache_pressure(8 * footprint)
         return problem.schedule(
             call, block.count, self.parts, work, points * panels.bytes(steps), footprint
