@@ -14,14 +14,15 @@ from qjax.arrays import Array, checked_on_host, is_traced
 from qjax.formats import BIPOLAR, Format
 from qjax.layers.base import Layer, Run
 from qjax.layers.quantizer import Quantizer
-from qjax.layers.ranges import SILENT_SCALE, UNUSED
+from qjax.layers.ranges import CALIBRATED, SILENT_SCALE, UNUSED
 from qjax.qarray import Grid, QArray
 
 
 class Concatenate(Layer):
     """Brings `QArray`s onto one grid of format `activations`, and joins them along `axis`.
 
-    Once its range is fixed, it refuses a part so small beside the rest that it would be erased.
+    Outside training mode it refuses a part so small beside the rest that it would be erased, unless
+    you gave its range.
 
     With `is_output` it returns real values, and each part keeps its own grid. It then rounds them
     to one grid only if that has a range, from `set_range` or a checkpoint.
@@ -38,7 +39,6 @@ class Concatenate(Layer):
         super().__init__(target, Quantizer(activations, target))
         self.axis, self.is_output = axis, is_output
         if is_output:
-            self.output.scale[...] = jnp.float32(SILENT_SCALE)
             self.output.batches[...] = jnp.float32(UNUSED)
 
     def __call__(self, *inputs: Array | QArray, use_running_average: bool | None = None) -> Any:
@@ -64,17 +64,20 @@ class Concatenate(Layer):
     def exact(self, run: Run, *inputs: QArray) -> QArray:
         out, grids = self.out_grid(), [x.grid for x in inputs]
         # In training a part may yet grow. A traced check serves all layers of this shape.
-        if self.use_running_average or not is_traced(out, grids):
+        if not self.is_output and (self.use_running_average or not is_traced(out, grids)):
             label = "a Concatenate layer" if is_traced(out, grids) else self.label
             check = functools.partial(_check_grids, label, out.format)
-            out = Grid(checked_on_host(check, out.scale, *grids), out.zero_point, out.format)
+            scale = checked_on_host(check, out.scale, self.output.batches[...], *grids)
+            out = Grid(scale, out.zero_point, out.format)
         parts = [run(steps.Requantize.build(self.target, x.grid, out), out, x) for x in inputs]
         return run(steps.Concatenate(self.axis), out, *parts)
 
 
-def _check_grids(label: str, format: Format, scale: np.ndarray, *parts: Grid) -> None:
-    """Refuses to erase a part, unless it has only ever been zeros or the grid is not in use."""
-    if scale == SILENT_SCALE:
+def _check_grids(
+    label: str, format: Format, scale: np.ndarray, batches: np.ndarray, *parts: Grid
+) -> None:
+    """Refuses to erase a part, unless it has only ever been zeros or the range was fixed."""
+    if CALIBRATED < batches < 0:
         return
     finer = [x for x in parts if np.all((x.scale != SILENT_SCALE) & (2 * x.scale < scale))]
     spans = [np.max(x.scale) * (x.format.max - x.format.min) for x in finer]

@@ -160,7 +160,7 @@ def _moved(
     whole: _Sizes,
 ) -> Range:
     seen, format = (
-        _Sizes(*map(functools.partial(jnp.where, is_spoiled), rest, whole)),
+        jax.tree.map(functools.partial(jnp.where, is_spoiled), rest, whole),
         coding.format,
     )
     mean, ratio = seen.total / jnp.maximum(seen.nonzero, 1), clip_ratio(format, coding.is_one_sided)
@@ -193,4 +193,4 @@ def _moved(
     is_heard = (examples > 0) & (is_new | ~is_calibrated | is_misfit)
     is_finite = whole.total + whole.below + whole.above < math.inf
     moves = is_finite & (is_heard | (old.batches == 0))
-    return Range(*map(functools.partial(jnp.where, moves), moved, old._replace(batches=counted)))
+    return jax.tree.map(functools.partial(jnp.where, moves), moved, old._replace(batches=counted))

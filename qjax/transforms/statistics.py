@@ -94,7 +94,7 @@ class Seen(NamedTuple):
             is_high = rows.peak > top / outlier_gap(self.heard)
             high, rows = rows.number[is_high], rows.rows(~is_high)
             rest = rows.peak.max(initial=0)
-            if -1 in high or not are_outliers(np.float64(len(high)), top, rest, self.heard):
+            if -1 in high or not are_outliers(is_high.sum(dtype=np.float64), top, rest, self.heard):
                 break
             found.extend(high)
         return found

@@ -204,11 +204,11 @@ def test_joined_outputs_keep_their_grids(target, tmp_path):
 
 
 def test_outputs_share_a_grid_that_has_a_range():
-    qmodel = converted(model := head(gain=4))
-    qmodel.layers["boxes_concatenate"].output.set_range(-12.8, 12.7)
+    qmodel = converted(model := head(gain=20))
+    qmodel.layers["boxes_concatenate"].output.set_range(-64, 63.5)
     network = qjax.freeze(qmodel, X)
     np.testing.assert_array_equal(qmodel(X), network(X))
-    assert network.integer_outputs[0].scale == pytest.approx(0.1)
+    assert network.integer_outputs[0].scale == pytest.approx(0.5)
     worst = decibels(model(X)[:, 4:], network(X)[:, 4:])
     assert qjax.summary(qmodel, X).rows["boxes_concatenate"].snr == pytest.approx(worst, abs=0.01)
 
