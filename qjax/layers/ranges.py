@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -118,17 +118,17 @@ class _Sizes(NamedTuple):
         return lax.max(self.below, self.above)
 
 
-def _combine(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
-    return *map(lax.max, a[:2], b[:2]), *map(lax.add, a[2:], b[2:])
-
-
 def _update(coding: Coding, old: Range, counted: jax.Array, values: jax.Array) -> Range:
-    values = jnp.atleast_1d(values)
-    sizes = lax.max(values, np.float32(0)) if coding.is_one_sided else lax.abs(values)
-    # One reduction with four results is one pass, and one kernel for XLA to compile.
-    terms = lax.neg(values), values, sizes, lax.sign(sizes)
-    by_example = lax.reduce(terms, (np.float32(0),) * 4, _combine, range(1, values.ndim))
-    return _follow_examples(coding, old, counted, _Sizes(*by_example))
+    rows = lax.collapse(values, 1) if values.ndim > 1 else values.reshape(-1, 1)
+    drops_sign = coding.limits[0] < 0 and not coding.format.signed
+    sizes = jnp.maximum(rows, 0) if drops_sign else jnp.abs(rows)
+    below, above = -rows.min(1, initial=0), rows.max(1, initial=0)
+    if coding.format.bits < 8:
+        nonzero = (sizes > 0).sum(1, np.float32)
+    else:
+        # Here the mean size only shows a gross misfit, so a guess saves a pass.
+        nonzero = jnp.full_like(above, rows.shape[1] / (1 + coding.is_one_sided))
+    return _follow_examples(coding, old, counted, _Sizes(below, above, sizes.sum(1), nonzero))
 
 
 @functools.partial(jax.jit, static_argnums=0)
