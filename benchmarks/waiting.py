@@ -70,6 +70,10 @@ def evaluation():
     calls = {name: timing.waiting(function, IMAGES) for name, function in functions.items()}
     for call in calls.values():
         np.testing.assert_array_equal(call(), calls["frozen network"]())
+    idle = nnx.jit(lambda model, x: x[0, 0, 0])
+    calls["the same, for a function that ignores it"] = timing.waiting(
+        lambda x: idle(model, x), IMAGES
+    )
     times = timing.compare(calls)
     rows = [
         [name, f"{1e3 * each:.1f}", f"{each / times['frozen network']:.2f}"]
