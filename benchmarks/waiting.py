@@ -59,20 +59,21 @@ def evaluation():
     qjax.calibrate(model, [IMAGES[:2]], method="minmax", bias_correction=False, progress=False)
     leaves, structure = jax.tree.flatten(model)
     of_state = jax.jit(lambda leaves, x: structure.unflatten(leaves)(x))
-    of_model = nnx.jit(lambda model, x: model(x))
+    # nnx.jit replaces the arrays of its arguments, which the eager call would take for a change.
+    of_model, twin = nnx.jit(lambda model, x: model(x)), nnx.clone(model)
     functions = {
         "frozen network": qjax.freeze(model, IMAGES),
         "`model(x)`": model,
         "`jax.jit`, closing over the model": jax.jit(lambda x: model(x)),
         "`jax.jit`, with the state's arrays as arguments": lambda x: of_state(leaves, x),
-        "`nnx.jit`, with the model as an argument": lambda x: of_model(model, x),
+        "`nnx.jit`, with the model as an argument": lambda x: of_model(twin, x),
     }
     calls = {name: timing.waiting(function, IMAGES) for name, function in functions.items()}
     for call in calls.values():
         np.testing.assert_array_equal(call(), calls["frozen network"]())
     idle = nnx.jit(lambda model, x: x[0, 0, 0])
     calls["the same, for a function that ignores it"] = timing.waiting(
-        lambda x: idle(model, x), IMAGES
+        lambda x: idle(twin, x), IMAGES
     )
     times = timing.compare(calls)
     rows = [

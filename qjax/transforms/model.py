@@ -82,7 +82,7 @@ class QuantizedModel(nnx.Module):
                 raise ValueError(
                     f"the model's input must have shape ({expected}), got {array.shape}"
                 )
-            values.append(jnp.asarray(array).astype(jnp.float32))
+            values.append(jnp.asarray(array, jnp.float32))
         if runs_whole(self):
             return self.plan.results.unflatten(evaluate(self, values))
         outputs = self.plan.run(lambda name, *xs: self.layers[name](*xs), values)

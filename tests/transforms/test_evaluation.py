@@ -15,7 +15,6 @@ import qjax
 from qjax import layers
 from qjax.arrays import on_host
 from qjax.callbacks import with_one_host_call
-from tests.layers.models import TARGETS
 from tests.transforms.models import INT8, Net, assert_close, data, unsettled
 
 X = data(16, 3, 4)
@@ -46,7 +45,7 @@ def loss(model, x):
     return jnp.square(model(x)).sum()
 
 
-@pytest.mark.parametrize("target", [each for each in TARGETS if each != "litert-reference"])
+@pytest.mark.parametrize("target", ["litert", "onnxruntime", "finn"])
 def test_evaluation_calls_the_host_once_and_gives_the_frozen_codes(target):
     qmodel = nnx.clone(calibrated(target))
     assert host_calls(lambda model: model(X), qmodel) == 1
@@ -116,6 +115,13 @@ def test_dropout_with_frozen_statistics_draws_new_masks():
     qmodel = nnx.clone(calibrated("litert"))
     qmodel.set_attributes(deterministic=False)
     assert np.any(qmodel(X) != qmodel(X))
+
+
+def test_a_model_with_float_parts_can_be_closed_over():
+    model = nnx.Sequential(nnx.Dropout(0.5, rngs=nnx.Rngs(0)), nnx.Linear(4, 2, rngs=nnx.Rngs(0)))
+    qmodel = qjax.quantize_model(model, X, **INT8, rules={"layers/1": qjax.Rule(keep_float=True)})
+    qjax.calibrate(qmodel, [X])
+    assert_close(jax.jit(lambda x: qmodel(x))(X), qjax.freeze(qmodel, X)(X))
 
 
 def test_merged_host_calls_keep_their_order_and_remember_their_results():

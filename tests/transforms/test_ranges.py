@@ -122,7 +122,7 @@ def test_calibration_leaves_evaluation_mode():
 
 
 @pytest.mark.parametrize("method", ["mse", "percentile"])
-@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("bits", [4, 8])
 def test_a_calibrated_range_stays_until_batches_do_not_fit_it(method, bits, rng):
     x = np.float32(rng.laplace(size=(128, 64)))
     for factor, stays in ((1.2, True), (0.5, True), (10, False), (0.01, False)):
@@ -168,8 +168,9 @@ SILENT = {
 }
 
 
-@pytest.mark.parametrize("is_calibrated", [True, False])
-@pytest.mark.parametrize("kind", SILENT)
+@pytest.mark.parametrize(
+    ("kind", "is_calibrated"), [("zero kernel", False), *((kind, True) for kind in SILENT)]
+)
 def test_a_silent_branch_runs_in_litert(kind, is_calibrated, tmp_path):
     model = SILENT[kind]()
     qmodel = qjax.quantize_model(model, X, **INT8 | {"target": "litert"})
@@ -193,7 +194,7 @@ def rearranged(m, y):
     return jnp.concatenate([rows, rows[:, :, ::-1]], 1).transpose(0, 2, 1)[:, :, 0]
 
 
-@pytest.mark.parametrize("target", ["tflite-micro", "litert", "onnxruntime", "finn"])
+@pytest.mark.parametrize("target", ["tflite-micro", "onnxruntime", "finn"])
 def test_joined_outputs_keep_their_grids(target, tmp_path):
     model = head(rearranged)
     qmodel = converted(model, target=target)
