@@ -118,8 +118,9 @@ def test_dropout_with_frozen_statistics_draws_new_masks():
 
 
 def test_a_model_with_float_parts_can_be_closed_over():
-    model = nnx.Sequential(nnx.Dropout(0.5, rngs=nnx.Rngs(0)), nnx.Linear(4, 2, rngs=nnx.Rngs(0)))
-    qmodel = qjax.quantize_model(model, X, **INT8, rules={"layers/1": qjax.Rule(keep_float=True)})
+    first, last = (nnx.Linear(4, 4, rngs=nnx.Rngs(seed)) for seed in range(2))
+    model = nnx.Sequential(first, nnx.Dropout(0.5, rngs=nnx.Rngs(0)), last)
+    qmodel = qjax.quantize_model(model, X, **INT8, rules={"layers/2": qjax.Rule(keep_float=True)})
     qjax.calibrate(qmodel, [X])
     assert_close(jax.jit(lambda x: qmodel(x))(X), qjax.freeze(qmodel, X)(X))
 
