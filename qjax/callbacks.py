@@ -35,19 +35,22 @@ class HostCall:
     def bind(self, *arrays: jax.typing.ArrayLike) -> list[jax.Array]:
         return host_p.bind(*arrays, call=self)
 
-    def callback(self, *arrays: jax.Array) -> list[jax.Array]:
-        def compute(*values: jax.Array) -> list[np.ndarray]:
-            return list(self.function(*map(np.asarray, values)))
+    def compute(self, *arrays: jax.Array) -> list[np.ndarray]:
+        return list(self.function(*map(np.asarray, arrays)))
 
-        if jax.default_backend() != "cpu":
-            return jax.pure_callback(compute, list(self.results), *arrays)
 
-        # This is ten times as quick, since it makes no JAX array of each argument.
-        def fill(context: object, outputs: Sequence[jax.Array], *values: jax.Array) -> None:
-            for output, result in zip(outputs, compute(*values), strict=True):
-                np.copyto(np.asarray(output), result)
+def _call_back(*arrays: jax.Array, call: HostCall) -> list[jax.Array]:
+    return jax.pure_callback(call.compute, list(call.results), *arrays)
 
-        return buffer_callback(fill, list(self.results))(*arrays)
+
+def _call_back_in_place(*arrays: jax.Array, call: HostCall) -> list[jax.Array]:
+    """Ten times as quick where the buffers are the host's, since it makes no JAX arrays."""
+
+    def fill(context: object, outputs: Sequence[jax.Array], *values: jax.Array) -> None:
+        for output, result in zip(outputs, call.compute(*values), strict=True):
+            np.copyto(np.asarray(output), result)
+
+    return buffer_callback(fill, list(call.results))(*arrays)
 
 
 def _batch(
@@ -62,12 +65,14 @@ def _batch(
 
 host_p = Primitive("qjax_host_call")
 host_p.multiple_results = True
-host_p.def_impl(lambda *xs, call: jax.device_put(list(call.function(*map(np.asarray, xs)))))
+host_p.def_impl(lambda *xs, call: jax.device_put(call.compute(*xs)))
 host_p.def_abstract_eval(
     lambda *_, call: [jax.core.ShapedArray(each.shape, each.dtype) for each in call.results]
 )
 batching.primitive_batchers[host_p] = _batch
-mlir.register_lowering(host_p, mlir.lower_fun(lambda *arrays, call: call.callback(*arrays)))
+# As for JAX's own callbacks, each use on a TPU needs channels of its own.
+mlir.register_lowering(host_p, mlir.lower_fun(_call_back), cacheable=False)
+mlir.register_lowering(host_p, mlir.lower_fun(_call_back_in_place), platform="cpu")
 
 
 def with_one_host_call(function: Callable[[], Result]) -> Result:
