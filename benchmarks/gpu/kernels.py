@@ -16,51 +16,57 @@ import qjax
 from benchmarks import timing
 from qjax import ops
 
-BATCH = 256
 # The image's size and channels, and the window's size, features, stride and groups.
-CONVOLUTIONS = [
-    (224, 3, 7, 64, 2, 1),
-    (56, 64, 3, 64, 1, 1),
-    (28, 128, 3, 128, 1, 1),
-    (14, 256, 3, 256, 1, 1),
-    (7, 512, 3, 512, 1, 1),
-    (112, 16, 1, 96, 1, 1),
-    (56, 144, 1, 24, 1, 1),
-    (14, 96, 1, 576, 1, 1),
-    (112, 96, 3, 96, 2, 96),
-    (56, 144, 3, 144, 1, 144),
-]
+CONVOLUTIONS = {
+    "resnet18": [
+        (224, 3, 7, 64, 2, 1),
+        (56, 64, 3, 64, 1, 1),
+        (28, 128, 3, 128, 1, 1),
+        (14, 256, 3, 256, 1, 1),
+        (7, 512, 3, 512, 1, 1),
+    ],
+    "mobilenet_v2": [
+        (112, 96, 3, 96, 2, 96),
+        (56, 144, 3, 144, 1, 144),
+        (112, 16, 1, 96, 1, 1),
+        (56, 144, 1, 24, 1, 1),
+        (14, 96, 1, 576, 1, 1),
+    ],
+}
 rng = np.random.default_rng(0)
 
 
-def convolutions(share=slice(None)):
+def convolutions(shapes, setup):
     """int8 convolution and requantization, against the slower of the two ceilings."""
-    ways = [_ways(*shape) for shape in CONVOLUTIONS[share]]
-    ceilings = _compile_ceilings()
-    yield
-    bandwidth, rate = ceilings()
-    rows = []
-    for (size, channels, taps, features, stride, groups), compiled in zip(
-        CONVOLUTIONS[share], ways, strict=True
-    ):
-        x = _random((BATCH, size, size, channels), np.int8)
+    if setup.is_small:
+        shapes = [(8, 8, 1, 8, 2, 8 if shapes[0][-1] > 1 else 1)]
+    ways = [_ways(setup.batch, *shape) for shape in shapes]
+    ceilings = _compile_ceilings(setup)
+
+    def row(shape, compiled, bandwidth, rate):
+        size, channels, taps, features, stride, groups = shape
+        x = _random((setup.batch, size, size, channels), np.int8)
         expected, seconds = _device_time(compiled.pop("qjax"), x)
         operations = 2 * expected.size * taps**2 * channels // groups
         floor = max(operations / rate, (x.nbytes + expected.nbytes) / bandwidth)
         kind = "depthwise" if groups > 1 else f"→ {features}"
-        row = [f"{taps}×{taps}/{stride}, {size}×{size}×{channels} {kind}", _microseconds(seconds)]
-        row.append(f"{floor / seconds:.0%}")
+        yield f"{taps}×{taps}/{stride}, {size}×{size}×{channels} {kind}"
+        yield from (_microseconds(seconds), f"{floor / seconds:.0%}")
         for call in compiled.values():
             codes, seconds = _device_time(call, x) if call else (expected, None)
-            is_exact = np.array_equal(codes, expected)
-            row.append(_microseconds(seconds) + ("" if is_exact else " (wrong)"))
-        rows.append(row)
-    header = ["µs", "qjax", "of ceiling", "plain XLA", "dot per tap", "cuDNN int8"]
-    caption = f"Copy: {bandwidth / 1e12:.2f} TB/s. int8 matrix product: {rate / 1e12:.0f} TOP/s."
-    yield f"{caption}\n\n{timing.markdown(header, rows)}"
+            yield _microseconds(seconds) + ("" if jnp.array_equal(codes, expected) else " (wrong)")
+
+    def measure():
+        bandwidth, rate = ceilings()
+        rows = [row(*each, bandwidth, rate) for each in zip(shapes, ways, strict=True)]
+        header = ["µs", "qjax", "of ceiling", "plain XLA", "dot per tap", "cuDNN int8"]
+        caption = f"copy {bandwidth / 1e12:.2f} TB/s, int8 matrix product {rate / 1e12:.0f} TOP/s"
+        return f"{caption}\n\n{timing.markdown(header, rows)}"
+
+    return measure
 
 
-def memory_bound():
+def memory_bound(setup):
     """Bytes read and written in a second, against a copy."""
 
     def threshold(count, axis=-1):
@@ -81,23 +87,29 @@ def memory_bound():
         "max pool 3×3/2": (lambda x: ops.max_pool(x, 3, 2, "SAME"), *image),
         "average pool 2×2/2": (lambda x: ops.avg_pool(x, 2, 2, rounding="half_away"), *image),
     }
+    if setup.is_small:
+        cases = {"int8 table": cases["int8 table"]}
     compiled = {
-        name: [_compile(function, (BATCH, *shape), dtype, plain) for plain in (False, True)]
+        name: [_compile(function, (setup.batch, *shape), dtype, plain) for plain in (False, True)]
         for name, (function, shape, dtype) in cases.items()
     }
-    ceilings = _compile_ceilings()
-    yield
-    (bandwidth, _), rows = ceilings(), []
-    for name, (_, shape, dtype) in cases.items():
-        x = _random((BATCH, *shape), dtype)
-        (y, seconds), (expected, plain) = (_device_time(call, x) for call in compiled[name])
-        assert np.array_equal(y, expected), name
-        shares = [f"{(x.nbytes + y.nbytes) / each / bandwidth:.0%}" for each in (seconds, plain)]
-        rows.append([name, _microseconds(seconds), *shares])
-    yield timing.markdown(["op", "µs", "of copy", "plain XLA, of copy"], rows)
+    ceilings = _compile_ceilings(setup)
+
+    def measure():
+        (bandwidth, _), rows = ceilings(), []
+        for name, (_, shape, dtype) in cases.items():
+            x = _random((setup.batch, *shape), dtype)
+            (y, seconds), (expected, plain) = (_device_time(call, x) for call in compiled[name])
+            assert jnp.array_equal(y, expected), name
+            shares = [f"{(x.nbytes + y.nbytes) / t / bandwidth:.0%}" for t in (seconds, plain)]
+            rows.append([name, _microseconds(seconds), *shares])
+        table = timing.markdown(["op", "µs", "of copy", "plain XLA, of copy"], rows)
+        return f"copy {bandwidth / 1e12:.2f} TB/s\n\n{table}"
+
+    return measure
 
 
-def _ways(size, channels, taps, features, stride, groups):
+def _ways(batch, size, channels, taps, features, stride, groups):
     weights = rng.integers(-127, 128, (taps, taps, channels // groups, features), np.int8)
     multiplier = rng.integers(2**30, 2**31, features)
     shift, edge = 37 + weights[..., 0].size.bit_length() // 2, taps // 2
@@ -128,7 +140,7 @@ def _ways(size, channels, taps, features, stride, groups):
         )
         return finish(sums.astype(np.int32))
 
-    compile = functools.partial(_compile, shape=(BATCH, size, size, channels), dtype=np.int8)
+    compile = functools.partial(_compile, shape=(batch, size, size, channels), dtype=np.int8)
     others = dict.fromkeys([dot_per_tap, cudnn])
     for way in others if groups == 1 else ():
         # XLA refuses some int8 convolutions, which leaves a blank in the table.
@@ -137,15 +149,16 @@ def _ways(size, channels, taps, features, stride, groups):
     return {"qjax": compile(ours), "plain": compile(ours, plain=True), **others}
 
 
-def _compile_ceilings():
+def _compile_ceilings(setup):
     """A function that measures bytes copied a second, and int8 operations a second."""
-    square, line = (8192, 8192), (2**28,)
+    side = 64 if setup.is_small else 8192
+    square, line = (side, side), (4 * side**2,)
     copy = _compile(jnp.invert, line, np.int32)
     product = functools.partial(jnp.einsum, "ik,jk->ij", preferred_element_type=np.int32)
     multiply = _compile(lambda x: product(x, x), square, np.int8)
     return lambda: (
         8 * math.prod(line) / _device_time(copy, _random(line, np.int32))[1],
-        2 * 8192**3 / _device_time(multiply, _random(square, np.int8))[1],
+        2 * side**3 / _device_time(multiply, _random(square, np.int8))[1],
     )
 
 
@@ -162,6 +175,8 @@ def _random(shape, dtype):
 
 def _device_time(call, x):
     """The result, and the median seconds of the call's kernels, without the host's share."""
+    if jax.default_backend() == "cpu":
+        return timing.first_call(lambda: call(x))
     result, times = profiler.Cupti(finalize=False).measure(call, iterations=5)(x)
     return result, statistics.median(times) / 1e3
 
