@@ -27,6 +27,11 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("qjax")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpu") and jax.default_backend() != "cpu":
+        pytest.skip("needs the CPU as the default back end")
+
+
 @pytest.fixture(autouse=True)
 def _example_names(request, doctest_namespace):
     if not isinstance(request.node, pytest.DoctestItem):

@@ -38,6 +38,7 @@ def test_the_demo_trains_and_freezes(folder, capsys):
 
 
 @pytest.mark.skipif(not isa.supported(), reason="needs the CPU's kernels")
+@pytest.mark.cpu
 def test_the_frozen_network_runs_on_generated_kernels(rng):
     images = rng.random((2, 28, 28, 1), np.float32)
     model = recipe.QuantizedCNN(images.shape[1:], 10, 8, nnx.Rngs(0))

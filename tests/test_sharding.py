@@ -15,6 +15,8 @@ from tests.layers import zoo
 from tests.ops import cases
 from tests.sizes import TRIALS, usual
 
+pytestmark = pytest.mark.cpu
+
 
 def trials(names, chosen):
     """The chosen names, on one kind of mesh after the other; all of them if `TRIALS` is set."""

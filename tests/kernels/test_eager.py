@@ -40,7 +40,7 @@ def requantized(sums):
     return ops.requantize(sums, np.int32(2**30), 33, rounding="double", format=qjax.Int(4))
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU packs weights")
+@pytest.mark.cpu
 @pytest.mark.parametrize("array", [np.array, jnp.array])
 @pytest.mark.parametrize(
     "op",
@@ -176,6 +176,7 @@ def test_weights_may_change_in_place(x):
 
 
 @pytest.mark.parametrize("array", [np.array, jnp.array])
+@pytest.mark.cpu
 def test_packed_weights_die_with_their_owner(array):
     gc.collect()
     kernel, before = array(KERNEL), set(memo._owners)

@@ -16,6 +16,7 @@ import qjax
 from qjax import layers, ops
 from tests.layers.models import INT8, images, loss_of
 
+pytestmark = pytest.mark.cpu
 X, LABELS = images(24, shape=(4, 4, 3))
 COMMON = {"weights": INT8, "activations": INT8, "target": "litert"}
 

@@ -193,6 +193,7 @@ def test_16_by_8_sums_past_int32(rng):
     np.testing.assert_allclose(assert_freezes(model, x)(x)[:, 0], x.sum(1), atol=0.03)
 
 
+@pytest.mark.cpu
 def test_sharding_metadata_reaches_the_parameters():
     names = {"kernel_metadata": {"out_sharding": (None, "model")}}
     with jax.set_mesh(jax.make_mesh((2,), ("model",), (jax.sharding.AxisType.Auto,))):

@@ -8,6 +8,8 @@ import qjax
 from qjax import Int, layers, steps
 
 X = np.float32(np.random.default_rng(0).normal(size=(8, 4, 4, 4)))
+# Enough examples for the Hopper kernels.
+LARGE_X = np.float32(np.random.default_rng(1).normal(size=(1024, 4, 4, 4)))
 INT8 = Int(8)
 
 

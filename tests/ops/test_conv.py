@@ -241,6 +241,7 @@ class TestTransformations:
         np.testing.assert_array_equal(exported.call(self.x), self.expected)
 
     @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+    @pytest.mark.cpu
     def test_two_device_mesh(self, axis_type):
         mesh = jax.make_mesh((2,), ("data",), (axis_type,), devices=jax.devices("cpu")[:2])
         x = jax.device_put(self.x, NamedSharding(mesh, P("data")))
@@ -254,6 +255,7 @@ class TestTransformations:
                 assert 'custom_call_target="qjax_' in compiled.as_text()
                 np.testing.assert_array_equal(compiled(x), self.expected)
 
+    @pytest.mark.cpu
     def test_gradients_on_a_mesh(self):
         mesh = jax.make_mesh(
             (2, 2), ("data", "model"), (AxisType.Auto,) * 2, devices=jax.devices("cpu")
@@ -268,6 +270,7 @@ class TestTransformations:
             np.testing.assert_array_equal, gradients(sharded, kernel), gradients(x, kernel)
         )
 
+    @pytest.mark.cpu
     def test_the_switch_chooses_the_lowering(self):
         def custom_calls():
             lowered = jax.jit(self.conv).trace(self.x).lower(lowering_platforms=("cpu",))

@@ -38,7 +38,8 @@ def calibrated(target):
 
 
 def host_calls(function, *arguments):
-    return jax.jit(function).lower(*arguments).as_text().count("python_cpu_callback")
+    lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cpu",))
+    return lowered.as_text().count("python_cpu_callback")
 
 
 def loss(model, x):
@@ -56,6 +57,7 @@ def test_evaluation_calls_the_host_once_and_gives_the_frozen_codes(target):
     np.testing.assert_array_equal(compiled(qmodel), qjax.freeze(qmodel, X)(X))
 
 
+@pytest.mark.cpu
 def test_eager_calls_follow_the_weights_and_stop_compiling_for_each_change(caplog):
     model = nnx.Linear(4, 3, rngs=nnx.Rngs(0))
     qmodel = qjax.quantize_model(model, X, **INT8)

@@ -165,6 +165,7 @@ def test_a_checkpoint_of_the_first_release_opens(tmp_path):
     assert np.isfinite(train(qmodel, optimizer, [5]))
 
 
+@pytest.mark.cpu
 def test_a_data_parallel_step_equals_that_on_one_device():
     alone, together, batch = converted(), converted(), images(shape=MLP.shape)
     mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,))

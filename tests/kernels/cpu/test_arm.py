@@ -95,6 +95,7 @@ def test_multiply_q31(rng, length):
 
 
 @pytest.mark.skipif(not isa.supported(), reason="needs the CPU's kernels")
+@pytest.mark.cpu
 def test_a_whole_handler_compiles_for_apple_silicon(rng, monkeypatch):
     class CompiledError(Exception):
         pass

@@ -13,8 +13,7 @@ from qjax import ops
 from qjax.kernels import gpu, tpu
 from tests.kernels.gpu.cases import CASES
 
-cpu_only = pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="needs the CPU's devices")
-LOWERINGS = [pytest.param(gpu, id="gpu"), pytest.param(tpu, id="tpu", marks=cpu_only)]
+LOWERINGS = [pytest.param(gpu, id="gpu"), pytest.param(tpu, id="tpu", marks=pytest.mark.cpu)]
 
 
 @pytest.mark.parametrize("platform", LOWERINGS)
@@ -40,7 +39,7 @@ def test_exported_products_are_int8_into_int32(rng, name, platform):
         assert re.findall(r"x(\w?i\d+)>", types) == ["i8", "i8", "i32"]
 
 
-@cpu_only
+@pytest.mark.cpu
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("name", ["2d", "grouped", "depthwise", "long window"])
 def test_the_batch_can_be_sharded(rng, name, axis_type):
