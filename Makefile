@@ -3,13 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-all lint bench
 
 demo: $(VENV)/demo
 	$(BIN)/python -m qjax.demo
 
 test: $(VENV)/test
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto -m "not slow"
+
+test-all: $(VENV)/test
+	$(BIN)/pytest -q -n auto -m slow
 
 lint: $(VENV)/lint
 	$(BIN)/ruff check .
