@@ -143,21 +143,22 @@ def test_a_function_is_named_however_it_is_written():
 
 
 @pytest.mark.parametrize(
-    ("function", "size"),
+    ("function", "size", "name"),
     [
-        (lambda x: jnp.clip(nnx.leaky_relu(x), -256, 256), 500),
-        (lambda x: jnp.minimum(nnx.silu(x), 1000), 2000),
-        (lambda x: jnp.where(x < -100, x, nnx.hard_swish(x)), 300),
-        (lambda x: jnp.where(jnp.abs(x - 5000) < 3, 0, nnx.relu(x)), 1),
-        (lambda x: jnp.where(x == 0, 1, jnp.tanh(x)), 1),
-        (lambda x: (x + 1e8) - 1e8, 100),
-        (lambda x: nnx.elu(x) + 1e-7 * x**3, 3000),
+        (lambda x: jnp.clip(nnx.leaky_relu(x), -256, 256), 500, "leaky_relu"),
+        (lambda x: jnp.minimum(nnx.silu(x), 1000), 2000, "silu"),
+        (lambda x: jnp.where(x < -100, x, nnx.hard_swish(x)), 300, "hard_swish"),
+        (lambda x: jnp.where(jnp.abs(x - 5000) < 3, 0, nnx.relu(x)), 1, "table"),
+        (lambda x: jnp.where(x == 0, 1, jnp.tanh(x)), 1, "tanh"),
+        (lambda x: (x + 1e8) - 1e8, 100, "table"),
+        (lambda x: nnx.elu(x) + 1e-7 * x**3, 3000, "table"),
     ],
 )
-def test_a_function_that_departs_from_a_known_one_anywhere_is_kept(function, size):
+def test_a_function_that_departs_from_a_known_one_anywhere_is_kept(function, size, name):
+    """Its name is that of what it resembles, as in the checkpoints of 0.1.0."""
     x = np.append(data(500) * size, np.float32([0, 5000]))[:, None]
     qmodel = qjax.quantize_model(Net(lambda _, x: function(x)), x, **INT8)
-    np.testing.assert_allclose(qmodel.layers["input_table"].real(x), function(x), 1e-5)
+    np.testing.assert_allclose(qmodel.layers[f"input_{name}"].real(x), function(x), 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,22 @@ def table_options(program: Program) -> dict[str, Any]:
     return {"function": program.elementwise}
 
 
+def table_name(function: Function) -> str:
+    """What to call a table: by the activation that it resembles within ±80, if there is one.
+
+    This decides nothing that the layer computes. Checkpoints are keyed by the name.
+    """
+    points = _sample_points(80)
+    found = _sample(_curve(function), points)
+    alpha = found[1, 0]
+    slopes = np.where(points < 0, alpha, 1)
+    for name, known in _NAMED.items():
+        if np.allclose(found, _sample(_named_curve(known), points), 1e-5, 1e-5):
+            return name
+    is_leaky = 0 < alpha < 1 and np.allclose(found, [points * slopes, slopes], 1e-6)
+    return "leaky_relu" if is_leaky else "table"
+
+
 @if_readable
 def _negative_slope(curve: Curve) -> float | None:
     """The slope below zero, if the curve is a leaky ReLU."""
@@ -117,12 +133,19 @@ def _survives_rounding(ours: Curve, theirs: Curve, reach: float, margin: float) 
 
     `(x + 1e8) - 1e8` rounds and `sinh(x) / cosh(x)` overflows, so each stays a table of itself.
     """
-    points = np.float32(np.sinh(np.linspace(-37, 37.01, 4096)) / 613).clip(-reach, reach)
+    found, known = (_sample(curve, _sample_points(reach)) for curve in (ours, theirs))
+    return np.allclose(found, known, TOLERANCE, margin)
+
+
+def _sample_points(reach: float) -> np.ndarray:
+    """Dense near zero, and on no round number at which a function might bend."""
+    return np.float32(np.sinh(np.linspace(-37, 37.01, 4096)) / 613).clip(-reach, reach)
+
+
+def _sample(curve: Curve, points: np.ndarray) -> np.ndarray:
     with jax.ensure_compile_time_eval():
-        found, known = (
-            [Program([_X], y).elementwise(points) for y in curve] for curve in (ours, theirs)
-        )
-    return all(np.allclose(a, b, TOLERANCE, margin) for a, b in zip(found, known, strict=True))
+        results = [Program([_X], y).elementwise(points) for y in curve]
+    return np.array([np.broadcast_to(each, points.shape) for each in results])
 
 
 def as_norm(x: Value, y: Value, parts: Sequence[Value]) -> tuple[dict[str, Value], float] | None:

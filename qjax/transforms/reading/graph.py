@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from qjax.steps import UNBOUNDED
-from qjax.transforms.reading import activations, moves, training, weighted
+from qjax.transforms.reading import activations, functions, moves, training, weighted
 from qjax.transforms.reading.examples import require_separate
 from qjax.transforms.reading.nodes import Node, batch_first, leaves_of
 from qjax.transforms.reading.regions import Context
@@ -200,4 +200,4 @@ def _label(node: Node) -> str:
     if node.kind == "identity":
         return "norm" if node.norm else "clip"
     function = node.options.get("function")
-    return function if isinstance(function, str) else node.kind
+    return functions.table_name(function) if callable(function) else function or node.kind
