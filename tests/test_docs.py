@@ -35,6 +35,7 @@ def program(path):
     return source
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [*filter(program, PAGES)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

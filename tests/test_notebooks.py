@@ -15,6 +15,7 @@ def plots(notebook):
     return sum("image/png" in output.get("data", ()) for output in outputs)
 
 
+@pytest.mark.slow
 @each_notebook
 def test_runs_and_draws_the_stored_plots(path):
     notebook = nbformat.read(path, 4)

@@ -71,6 +71,7 @@ def loss(model, x):
     return jax.numpy.sin(model(x)).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "kind", "trial"), trials(zoo.MODELS, ["converted"]))
 def test_layers_and_networks(name, kind, trial):
     model = zoo.calibrated(name)
@@ -93,6 +94,7 @@ def test_layers_and_networks(name, kind, trial):
     check(train, (state, zoo.X), kind, (name, trial), close)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", usual(["Explicit", "Auto"], "Explicit"))
 def test_kernel_metadata_from_training_to_freezing(kind):
     def run(**metadata):

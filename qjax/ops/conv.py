@@ -191,7 +191,8 @@ def _linear(
             f"x and kernel must both hold integers or both floats, got {x.dtype} and {kernel.dtype}"
         )
     dtype = jnp.promote_types(x.dtype, kernel.dtype)
-    sums = on_floats(x.astype(dtype), kernel.astype(dtype))
+    # `astype` would copy NumPy weights, and eager calls would pack each copy again.
+    sums = on_floats(x.astype(dtype), kernel if kernel.dtype == dtype else kernel.astype(dtype))
     return kernels.then(epilogue, sums if bias is None else sums + bias)
 
 

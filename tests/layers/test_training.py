@@ -114,6 +114,7 @@ def hardware_layers():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [Branching, hardware_layers])
 def test_every_kind_of_layer_learns_and_freezes(make):
     model, (x, labels) = make(), images(200, seed=100, shape=(8, 3))

@@ -72,6 +72,7 @@ def assert_runtime_agrees(network, x, folder):
         np.testing.assert_array_equal(network(x), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "target"), PAIRS)
 def test_evaluation_the_frozen_network_and_the_runtime_agree(kind, target, tmp_path):
     format = qjax.Int(4 if target == "finn" else 8)

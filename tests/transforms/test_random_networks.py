@@ -134,6 +134,7 @@ def check(random, target, folder):
     assert decibels(evaluated(model, X), expected) > 6 * min(narrowest, 6) - 22
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", qjax.targets.TARGETS)
 def test_evaluation_the_frozen_network_and_the_runtime_agree(target, tmp_path):
     # A network takes seconds to compile, which is too slow to shrink.

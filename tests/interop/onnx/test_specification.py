@@ -80,6 +80,7 @@ def passes(case, is_fed, path):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", OPERATORS)
 def test_each_node_test_passes_or_is_refused(kind, tmp_path):
     results = [

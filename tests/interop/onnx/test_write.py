@@ -98,6 +98,7 @@ def check_operand_types(model):
         assert node.op_type not in ("Conv", "MatMul", "Gemm")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "macs"),
     [
@@ -117,6 +118,7 @@ def test_trained_networks(tmp_path, build, macs):
         assert not any("FLOAT" in name for name in cost if name.startswith("op_mac"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "weights", "activations", "last"),
     [

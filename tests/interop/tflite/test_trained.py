@@ -66,6 +66,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "target"),
     [(each, t) for each, usual in MODELS.items() for t in TARGETS if INPUTS or t == usual],

@@ -29,6 +29,7 @@ def awkward(dtype):
     ).astype(dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32, np.uint32, np.float32])
 def test_operations_agree_with_xla_in_the_corners(dtype):
     is_float = dtype == np.float32
@@ -133,6 +134,7 @@ def test_count_reached(rng, length):
     np.testing.assert_array_equal(result, (x[..., None] >= thresholds).sum(-1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rounding", ["half_ceil", "double_ceil", "double"])
 @pytest.mark.parametrize(
     ("shifts", "zero_point"), [((33, 42), -128), ((33, 42), 5), ((42, 46), -7), ((44, 50), 100)]
